@@ -14,7 +14,7 @@ from mmreplay._util import system
 from mmreplay._util.retries import attempts
 from mmreplay.errors import ArgumentError, DamagedError, Error, ExistsError, StorageError
 
-_STAGE_NAME = re.compile(r"\.mmreplay-[0-9a-f]{16}\.partial")
+_STAGE_NAME = re.compile(r"\.mmreplay-[0-9a-f]{16}\.partial")  # The names that `_new_folder` gives.
 _STAGE_LOCK = "lock"
 
 
@@ -45,8 +45,8 @@ def make_directories(path: str) -> None:
 def stage(directory: str) -> Iterator[str]:
     """Yield a free path in a hidden folder of `directory`, and afterwards delete whatever still lies there.
 
-    The folder is locked while it is in use, so the next stage there deletes those of dead processes. Only
-    its owner can enter it, unless it lies in a buffer, whose own permissions guard it.
+    The folder is locked while it is in use. Unlocked ones were left by dead processes, and are deleted first.
+    Only its owner can enter the folder, unless it lies in a buffer, whose own permissions guard it.
     """
     mode = 0o777 if os.path.basename(directory) == RUNTIME else 0o700
     make_directories(directory)
@@ -56,7 +56,7 @@ def stage(directory: str) -> Iterator[str]:
             folder = _new_folder(directory)
             os.mkdir(folder, mode)
             try:
-                lock = _claim(folder, if_no_locks=True)
+                lock = _claim(folder, allows_no_lock=True)
             except OSError:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -75,16 +75,16 @@ def sweep(directory: str) -> None:
         for name in filter(_STAGE_NAME.fullmatch, os.listdir(directory)):
             folder = os.path.join(directory, name)
             with suppress(OSError):  # It may be another user's.
-                lock = _claim(folder, if_no_locks=False)
+                lock = _claim(folder, allows_no_lock=False)
                 if lock is not None:
                     _delete(folder, lock)
 
 
-def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
+def _claim(folder: str, allows_no_lock: bool) -> core.LockFile | None:
     """Take and return the folder's lock, or None if another process has it or has swept the folder away.
 
-    The lock is on a file, since NFS keeps the locks of a directory to one host. Where the file system has no
-    locks, `if_no_locks` returns one that holds nothing, instead of raising an error.
+    The lock is on a file, since NFS keeps the locks of a directory to one host. If the file system has no
+    locks, raise an error, or with `allows_no_lock` return a lock that holds nothing.
     """
     try:
         if os.path.islink(folder):
@@ -94,7 +94,7 @@ def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
     except DamagedError:
         return None
     except StorageError as error:
-        if not if_no_locks or error.errno not in (ENOLCK, ENOSYS, ENOTSUP, EOPNOTSUPP, EINVAL):
+        if not allows_no_lock or error.errno not in (ENOLCK, ENOSYS, ENOTSUP, EOPNOTSUPP, EINVAL):
             raise
         return core.LockFile(directory, name=None, writable=False)
     with suppress(FileNotFoundError):
@@ -107,7 +107,8 @@ def _claim(folder: str, if_no_locks: bool) -> core.LockFile | None:
 
 def _delete(folder: str, lock: core.LockFile) -> None:
     """Delete a hidden folder, and close its lock."""
-    # It is moved first, so that an owner whom the lock has not protected finds it gone, and not half gone.
+    # The folder is renamed first. If its owner is alive although the lock was free, that owner then finds it
+    # gone, and cannot publish half of it.
     with suppress(OSError):
         aside = _new_folder(os.path.dirname(folder))
         os.rename(folder, aside)
@@ -147,12 +148,17 @@ def replace_file(staged: str, path: str) -> None:
 
 
 def publish(staged: str, path: str, *, exchange: bool = False) -> None:
-    """Move what is staged and synced to a path that is free, or swap the two, in one durable step."""
+    """Move what is staged and synced to a path that is free, in one durable step.
+
+    `staged` must come from `stage`. Raise `ExistsError` if `path` is taken. With `exchange`, swap the two
+    instead, or raise `StorageError` if the file system cannot.
+    """
     if not os.path.exists(os.path.join(os.path.dirname(staged), _STAGE_LOCK)):
         raise StorageError(
             ENOENT, f"another process has deleted {staged} while it was being built; try again"
         )
     code = core.rename_or_exchange(staged, path, exchange)
+    # These codes say that the file system lacks this kind of rename. A plain one will do, except for a swap.
     if code in (EINVAL, ENOSYS, ENOTSUP, EOPNOTSUPP) or (exchange and code == EXDEV):
         if exchange:
             raise StorageError(

@@ -4,7 +4,7 @@
 | --- | --- |
 | `store.py` | One process's open buffer: its logs, and when they are committed. Start here. |
 | `worker.py` | The background thread, on which every commit and change runs. |
-| `recovery.py` | Attaching to a task, and finding its intact steps after a crash or in a copy. |
+| `recovery.py` | Opening (*attaching to*) a task, and finding its intact steps after a crash or in a copy. |
 | `commit.py` | Making a task's steps durable, and deleting the evicted ones. |
 | `metadata_writer.py` | Changing a task's labels, consumer offsets and attrs, and making them durable. |
 | `task_changes.py` | Creating and dropping tasks, and changing their fields and settings. |
@@ -18,5 +18,5 @@ Otherwise each commit on a slow disk would leave more work to the next.
 **Recovery.** A live cursor may be wrong after a power cut, or in a copy of the buffer. A writer that has
 found it right *vouches* for it, by holding a byte lock. Whoever opens a task that nobody vouches for checks
 the rows past the last commit. A writer then corrects the live cursor, and a reader keeps a private one. The
-cursor holds a stamp of the lock file's inode and change time, by which a copy is told from the original.
+cursor's `home` is a hash of the lock file's inode and change time, which tells a copy from the original.
 """

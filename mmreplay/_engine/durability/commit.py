@@ -44,11 +44,15 @@ def has_uncommitted_steps(root: BufferDirectory, task_id: int) -> bool:
 
 
 def _is_ahead_of_commit(cursor: core.Cursor) -> bool:
+    """Return whether the stored range has moved since the last commit, or values in it await a sync."""
     return cursor.bounds() != cursor.committed or cursor.touched
 
 
 def mark_at_rest(root: BufferDirectory, log: TaskLog) -> None:
-    """Note in the live cursor of a committed task that a copy which is taken from now on is whole."""
+    """Note in the live cursor of a committed task that a copy which is taken from now on is whole.
+
+    The note is `closed_stop`, the task's `stop` when a writer last closed it. The next append outdates it.
+    """
     stop = log.cursor.committed[1]
     if log.cursor.closed_stop != stop:
         log.cursor.closed_stop = stop
@@ -80,7 +84,10 @@ def commit(root: BufferDirectory, logs: Sequence[TaskLog], *, durable: bool = Tr
 
 
 def commit_unpublished(root: BufferDirectory, log: TaskLog, record: TaskRecord) -> None:
-    """Commit rows that were appended through a private cursor. The live one is behind, so evict nothing."""
+    """Commit rows that were appended through a private cursor, as `splice` does.
+
+    Nothing is evicted, because the live cursor does not have those rows yet.
+    """
     plan = _plan(log, record, record.synced, durable=True)
     plan.new = replace(plan.new, capacity=record.capacity)
     _advance_file_times(root, plan)
@@ -92,7 +99,8 @@ def commit_unpublished(root: BufferDirectory, log: TaskLog, record: TaskRecord) 
 def commit_recovered(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> None:
     """Sync and commit the whole stored range that recovery found, whatever the record claimed.
 
-    No file's time is moved ahead: in a copy, it could meet the time that the original's next commit gives.
+    No file's time is moved ahead. In a copy, it could equal the time that the original's next commit gives,
+    and a copying tool would then take the two files for the same.
     """
     plan = _plan(log, old, synced=0, durable=True)
     start, stop = log.bounds()
@@ -100,7 +108,7 @@ def commit_recovered(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> No
         array.chunk_name(chunk): False
         for array in log.arrays
         for chunk in array.chunks(array.first_needed_row(start), stop)
-        # A lost chunk is an error for whoever reads it. It need not shut everyone out.
+        # A lost chunk is an error for whoever reads it. It need not keep the task from opening.
         if task_files.has_chunk(root.directory, array, chunk)
     } | _update_journal_to_sync(log)
     _carry_out(root, [plan], durable=True, is_recovery=True)
@@ -109,7 +117,7 @@ def commit_recovered(root: BufferDirectory, log: TaskLog, old: TaskRecord) -> No
 def _plan(log: TaskLog, old: TaskRecord, synced: int, durable: bool) -> _TaskCommit:
     """Plan to commit the present stored range, given that the rows below `synced` are on the disk."""
     start, stop = log.bounds()
-    touched_from = log.cursor.begin_sync(synced)
+    touched_from = log.cursor.begin_sync(synced)  # The lowest id whose mutable values need a sync.
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
     new = replace(new, largest_mass=log.cursor.largest_mass)
     unsynced: dict[str, bool] = {}
@@ -135,7 +143,7 @@ def _advance_file_times(root: BufferDirectory, plan: _TaskCommit) -> None:
     """Give the files that are about to be synced a time after the last commit's, for copying tools to see.
 
     The record's own time is that of the last commit, so it moves too if the record is not replaced. A chunk
-    that is full gets one second more.
+    that is full gets one second more, so that its final content has a time that no earlier content had.
     """
     if not plan.unsynced:
         return
@@ -151,7 +159,7 @@ def _carry_out(root: BufferDirectory, plans: list[_TaskCommit], durable: bool, i
     try:
         root.directory.sync([name for plan in plans for name in plan.unsynced])
     except StorageError as error:
-        if not isinstance(error, DamagedError):
+        if not isinstance(error, DamagedError):  # A missing file does not mean that the disk failed.
             for plan in plans:
                 plan.log.cursor.sync_failed = True
         raise
@@ -185,7 +193,11 @@ def _carry_out(root: BufferDirectory, plans: list[_TaskCommit], durable: bool, i
 
 
 def _changed_records(plan: _TaskCommit) -> dict[str, bytes]:
-    """Return the record if it has changed, with its spare if `repair` could not work the change out."""
+    """Return the record's file if it has changed.
+
+    The *spare* is a second copy of the record, which `repair` reads if the record is lost. It is included
+    only after a change that `repair` could not work out from the arrays' lengths.
+    """
     old, new = plan.old, plan.new
     was_cleared = new.start > new.oldest_id(new.stop, old.start)
     has_first_steps = old.synced == 0 and new.stop > 0
@@ -210,7 +222,7 @@ def _evicted_chunks(root: BufferDirectory, plan: _TaskCommit) -> list[str]:
 def _rewrite_unsynced_rows(root: BufferDirectory, log: TaskLog, synced: int, start: int, stop: int) -> None:
     """Check the rows from `synced` on, and write them again so that the next sync covers them.
 
-    After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
+    After a failed sync, Linux marks the pages as clean, and a second sync would succeed without them.
     """
     for first, last in log.blocks(max(start, synced), stop):
         intact = log.check(first, last)

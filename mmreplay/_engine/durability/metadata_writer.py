@@ -1,9 +1,9 @@
 """Writing a task's labels, consumer offsets and attrs to their journals. The caller holds the metadata lock.
 
 Each change appends one entry to the journal of its kind, where it outlasts a kill at once. The next commit
-syncs what was appended, and nothing more. Once the appended entries outweigh the base, the journal is
-rewritten with the present state as its base. So each change pays for rewriting no more than a few times its
-own size.
+syncs what was appended, and nothing more. A journal's *base* is the entries that it was first written with.
+Once the appended entries outweigh the base, the journal is rewritten with the present state as its base. So
+each change pays for rewriting no more than a few times its own size.
 
 Damaged metadata is an error for whoever reads it. It stops neither a commit nor a recovery.
 """
@@ -36,7 +36,7 @@ from mmreplay.errors import ArgumentError, DamagedError, StorageError
 _MOST_CONSUMERS = 10_000
 # So many bytes can be appended to a journal before it is rewritten, however short its base is.
 LEAST_BYTES_TO_REWRITE = 1 << 16
-_DISCARDS_WORTH_A_SCAN = 64
+_DISCARDS_WORTH_A_SCAN = 64  # See `_has_old_discards`.
 
 _Reader = MetadataReader[Any]
 _Snapshot = MetadataSnapshot[Any]
@@ -46,15 +46,15 @@ _Snapshot = MetadataSnapshot[Any]
 
 
 def label_episodes(root: BufferDirectory, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
-    """Give the episodes of these steps one value of each label.
+    """Label the episodes of these steps. `values` has an array for each label, with a value for each id.
 
-    `ids` is flat; -1 and evicted ids are skipped.
+    `ids` is one-dimensional. Evicted ids and -1 are skipped.
     """
     require_issued(log, ids)
     is_stored = ids >= log.bounds()[0]
     if is_stored.any():
         first_ids = log.links.first_ids(ids[is_stored])
-        labels = {name: merge_labels([Label(first_ids, each[is_stored])]) for name, each in values.items()}
+        labels = {name: merge_labels([Label(first_ids, array[is_stored])]) for name, array in values.items()}
         set_labels(root, log, labels)
 
 
@@ -92,13 +92,13 @@ def _append_entry(root: BufferDirectory, log: TaskLog, reader: _Reader, changes:
     if _needs_rewriting(snapshot):
         _rewrite_journal(root, log, reader, snapshot.state)
         snapshot = reader.snapshot()
-    # The first count has the next commit sync the entry even if this process dies right after writing it.
-    # The second has the readers that looked in between look again.
+    # The entry is counted twice. The count before it is written makes the next commit sync it, even if this
+    # process dies right after the write. The count after it makes readers that looked in between look again.
     log.cursor.add_to_metadata_counters(kind.number, journals=0, entries=1)
     log.cursor.request_commit()
     with _open_journal(root, reader.file_name) as file:
         if snapshot.size > snapshot.offset:
-            file.truncate(snapshot.offset)  # A death or a full disk has left part of an entry.
+            file.truncate(snapshot.offset)  # A crash or a full disk has left part of an entry.
         file.seek(snapshot.offset)
         file.write(entry)
     log.cursor.add_to_metadata_counters(kind.number, journals=0, entries=1)
@@ -116,7 +116,7 @@ def create_journal(root: BufferDirectory, log: TaskLog, reader: _Reader) -> None
     record = root.record(log.name, log.id)
     log.adopt_record(record)
     legacy = [] if reader.has_journals else log.metadata_in_use()
-    states = {each.kind: each.snapshot(reread=True).state for each in legacy}
+    states = {old.kind: old.snapshot(reread=True).state for old in legacy}
     if reader.kind.name not in record.features:
         states[reader.kind] = {}
     if not states:
@@ -129,11 +129,11 @@ def create_journal(root: BufferDirectory, log: TaskLog, reader: _Reader) -> None
     with announce_change(log.cursor):
         root.replace(record.documents())
     log.adopt_record(record)
-    for kind in states:
+    for kind in states:  # Readers must look again. Adding 2 keeps the counter from becoming odd.
         log.cursor.add_to_metadata_counters(kind.number, journals=2, entries=0)
-    for each in legacy:
-        task_files.discard(root, os.path.dirname(task_metadata.legacy_document_name(log.name, each.kind)))
-        root.directory.remove(legacy_entry_files(root, log.id, each.kind))
+    for old in legacy:
+        task_files.discard(root, os.path.dirname(task_metadata.legacy_document_name(log.name, old.kind)))
+        root.directory.remove(legacy_entry_files(root, log.id, old.kind))
 
 
 # Commits and recovery
@@ -143,7 +143,8 @@ def commit_metadata(root: BufferDirectory, log: TaskLog) -> None:
     """Sync or rewrite each journal that needs it. This is the last stage of a commit."""
     for reader in log.metadata_in_use():
         is_synced = log.cursor.is_metadata_committed(reader.kind.number)
-        # Labels may need a rewrite because of evictions alone, but a process that only adds skips them.
+        # A synced journal is skipped, except labels that this process has read: evictions alone may make
+        # those worth a rewrite.
         if is_synced and (reader.kind is not LABELS or reader.last is None):
             continue
         try:
@@ -182,7 +183,7 @@ def _needs_rewriting(snapshot: _Snapshot) -> bool:
     if header is None:
         return False
     is_long = snapshot.offset - header.base > max(LEAST_BYTES_TO_REWRITE, header.base)
-    # After a failed sync, Linux calls the pages clean, and a second sync would succeed without them.
+    # After a failed sync, Linux marks the pages as clean, and a second sync would succeed without them.
     has_failed_sync = snapshot.counters[0] % 2 == 1
     return is_long or has_failed_sync or snapshot.offset < header.committed
 
@@ -205,7 +206,7 @@ def _rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state
 
 
 def legacy_entry_files(root: BufferDirectory, task_id: int, kind: MetadataKind[Any] | None) -> list[str]:
-    """Return the names of a task's runtime files with legacy entries, for one kind or for all."""
+    """Return the names of a task's runtime files with legacy entries, for one kind, or with None all."""
     prefix = task_metadata.legacy_entries_prefix(task_id, kind)
     return [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
 
@@ -228,9 +229,10 @@ def _rewrite_if_room(root: BufferDirectory, log: TaskLog, reader: _Reader, snaps
 
 
 def _sync_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, snapshot: _Snapshot) -> None:
-    """Sync the entries, and then say so in the header.
+    """Sync the entries, and then record in the header how far they are durable.
 
-    The header itself needs no sync, since an older header is right too.
+    The header itself needs no sync. If a power cut brings back the previous header, that one claims fewer
+    durable entries, which is still true.
     """
     if snapshot.header is None:
         return
@@ -250,7 +252,7 @@ def _open_journal(root: BufferDirectory, name: str) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _mark_syncing(log: TaskLog, kind: MetadataKind[Any]) -> Iterator[None]:
-    """Make the kind's counter of journals odd, and make it even again only if the block succeeds."""
+    """Make the kind's counter `journals` odd, and make it even again only if the block succeeds."""
     is_odd = log.cursor.metadata_counters(kind.number)[0] % 2
     log.cursor.add_to_metadata_counters(kind.number, journals=2 if is_odd else 1, entries=0)
     yield
@@ -264,15 +266,15 @@ def _mark_syncing(log: TaskLog, kind: MetadataKind[Any]) -> Iterator[None]:
 def _labelled_range(log: TaskLog) -> tuple[int, int]:
     """Return the start and stop of the steps whose labels must be kept.
 
-    Steps that were evicted since the last commit count: its snapshots have them, and a power cut brings them
-    back.
+    Steps that were evicted since the last commit are included. A snapshot of that commit has them, and a
+    power cut brings them back.
     """
     start, stop = log.bounds()
     return min(start, log.cursor.committed[0]), stop
 
 
 def _is_half_evicted(log: TaskLog, labels: dict[str, Label]) -> bool:
-    """Return whether most labels are of evicted episodes, or many discards may be."""
+    """Return whether most labels are of evicted episodes, or enough discards are old to be worth a scan."""
     start, stop = _labelled_range(log)
     ordinary = [label for name, label in labels.items() if name != DISCARDED]
     evicted = sum(label.count_below(start) for label in ordinary)
@@ -292,6 +294,7 @@ def _has_old_discards(log: TaskLog, labels: dict[str, Label]) -> bool:
 
 
 def _without_evicted_labels(log: TaskLog, labels: dict[str, Label]) -> dict[str, Label]:
+    """Return the labels that must be kept. After a scan for old discards, update `log.discards_kept`."""
     start, stop = _labelled_range(log)
     kept = LABELS.without_steps_below(labels, start)
     if _has_old_discards(log, labels):

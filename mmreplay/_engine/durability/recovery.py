@@ -31,7 +31,7 @@ from mmreplay._util import system
 from mmreplay._util.arrays import blocks
 from mmreplay.errors import DamagedError, StorageWarning
 
-_ATTEMPTS = 100
+_ATTEMPTS = 100  # How often a reader checks a task whose cursor file changes under it.
 
 
 # Attaching
@@ -45,8 +45,9 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
     root.locks.vouch(task_id)
     cursor = core.Cursor(root.locks.file, cursor_name(task_id), writable=True)
     if cursor.revision & 1:
-        # A change is unfinished. Its author would hold the metadata lock, so it has died or failed. The
-        # record tells how far it got. A copy of steps may have written labels for steps that never came.
+        # An odd revision means that a change is unfinished. A running change would hold the metadata lock, so
+        # this one has crashed or failed. The record tells how far it got. If it was a copy of steps, it may
+        # have written labels for steps that never came.
         record = root.record(name, task_id)
         cursor.raise_stop(record.stop)
         recover_metadata(root, TaskLog(record, cursor, writable=False))
@@ -55,9 +56,9 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
 
 
 def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
-    """Use the live cursor if it can be trusted, and otherwise a private one.
+    """Return a log on the live cursor if that can be trusted, and otherwise on a private one.
 
-    Take no lock and write nothing.
+    No lock is taken, and nothing is written.
     """
     if root.directory.is_remote:
         record = root.record(name, task_id)
@@ -72,7 +73,7 @@ def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: Task
         if root.locks.is_vouched_for(task_id):
             return _live_log(root, name, task_id, previous=None)
         content = _read_cursor_file(root, file)
-        root.task_id(name, task_id)
+        root.task_id(name, task_id)  # This raises an error if the task was dropped.
         if previous is not None and previous.distrusted_cursor == (content,):
             return previous
         # A writer that comes meanwhile may change what is being checked. So a result, or an error, counts
@@ -95,7 +96,7 @@ def _read_cursor_file(root: BufferDirectory, file: str) -> bytes | None:
 
 
 def _checked_log(root: BufferDirectory, name: str, task_id: int, cursor_content: bytes | None) -> TaskLog:
-    """Return a reader's log of the intact steps. It is on the live cursor only if that has just those."""
+    """Return a reader's log of the intact steps. It uses the live cursor if that has exactly those."""
     live = None
     if cursor_content is not None:
         live = core.Cursor(root.locks.file, cursor_name(task_id), writable=False, watched=is_overlay(root))
@@ -160,6 +161,7 @@ def find_intact_range(root: BufferDirectory, record: TaskRecord, live: core.Curs
     if live:
         limit = max(record.stop, live.bounds()[1])
     else:
+        # The rows that an unfinished `splice` has written past `stop` are intact, but must not count.
         limit = record.stop if record.attrs.get(SPLICING_ATTR) == record.stop else MAX_ID - 1
     start = record.start
     trusted = max(record.start, record.synced)
@@ -218,7 +220,10 @@ def recover(root: BufferDirectory, record: TaskRecord) -> None:
 
 
 def _was_at_rest(root: BufferDirectory, log: TaskLog, record: TaskRecord, live: core.Cursor | None) -> bool:
-    """Return whether the files of a copy, each taken at its own time, all show the same closed buffer."""
+    """Return whether the files of a copy, each taken at its own time, all show the same closed buffer.
+
+    `closed_stop` is the task's `stop` when a writer last closed it. See `mark_at_rest`.
+    """
     if live is not None and not live.closed_stop == live.bounds()[1] == record.stop:
         return False
     for array in log.arrays:
@@ -230,7 +235,7 @@ def _was_at_rest(root: BufferDirectory, log: TaskLog, record: TaskRecord, live: 
         # The writer may have closed between the copying of a chunk and that of the documents.
         return record.start == record.stop or bool(log.check(record.stop - 1, record.stop)[0])
     except DamagedError:
-        return True  # Then it is damage, and an error for whoever reads there.
+        return True  # The documents agree, so this is damage. Whoever reads that step gets the error.
 
 
 def _trusted_range_of_copy(
@@ -239,7 +244,8 @@ def _trusted_range_of_copy(
     """Return the start and stop of the committed rows that are whole in a copy that was taken under a writer.
 
     Such a copy may lack old chunks, which were evicted before it got to them. It may also lack new chunks, or
-    the last rows in them.
+    the last rows in them. `live_start` is the `start` of the copy's live cursor. No row from `limit` on
+    counts.
     """
     start = record.start
     trusted = doubtful_from = record.stop
@@ -255,7 +261,7 @@ def _trusted_range_of_copy(
         trusted = min(trusted, run_stop * array.chunk_rows)
         # Only the chunks that were newest when the copy listed them can have been written to afterwards.
         doubtful_from = min(doubtful_from, (run_stop - 2) * array.chunk_rows)
-        if run_start > first:
+        if run_start > first:  # Older chunks are missing. That is damage, unless they may have been evicted.
             is_only_run = min(present, default=run_start) == run_start
             may_be_evicted = record.capacity is not None or live_start > record.start or is_only_run
             if may_be_evicted:
@@ -302,7 +308,8 @@ def _prepare_last_chunks(root: BufferDirectory, log: TaskLog, lost_committed_ste
     """Make the chunks at the end of the recovered range ready for the next append."""
     start, stop = log.bounds()
     if lost_committed_steps:
-        # A chunk that was full will be written to again, and a snapshot may share it by a hard link.
+        # A chunk that was full will be written to again. If a snapshot shares it by a hard link, it is
+        # replaced by a copy of itself first.
         for array in log.arrays:
             name = array.chunk_name(stop // array.chunk_rows)
             with root.system_calls(), suppress(FileNotFoundError):
@@ -333,10 +340,11 @@ def _restore_forward_words(log: TaskLog, intact: IntactRange) -> None:
 
 
 def _restore_priorities(log: TaskLog, intact: IntactRange) -> None:
-    """Give the largest priority to each checked step whose own never reached the disk."""
+    """Give the largest priority to each checked step whose own priority never reached the disk."""
     if log.layout is None or log.layout.priorities is None:
         return
     column = log.columns[log.layout.priorities]
     for first, last in blocks(max(intact.checked_from, intact.start), intact.stop, row_bytes=16):
+        # A priority of zero is stored as -0.0, so a word of zeros was never written.
         lost = first + np.flatnonzero(column.read(first, last).view(np.uint32) == 0)
         core.scatter_index_rows(column, lost, np.full(len(lost), log.cursor.largest_mass, np.float32))

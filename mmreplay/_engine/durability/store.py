@@ -29,19 +29,20 @@ from mmreplay.errors import ClosedError, DamagedError, Error, FormatError, ReadO
 
 _T = TypeVar("_T")
 
-_TICK_S = 0.05
-_RELEASE_EVERY_S = 1.0
-# While nothing is written, the next look for large writes comes this much later for each attached task.
+_TICK_S = 0.05  # How often a writer's worker looks whether a commit is due.
+_RELEASE_EVERY_S = 1.0  # How often evicted chunks are unmapped.
+# While nothing is written, the next look for tasks that need an early commit is put off by this much for each
+# attached task. That keeps an idle buffer with many tasks cheap, and does not delay `sync_every`.
 _IDLE_S_PER_TASK = 50e-6
-_RETRY_AFTER_S = 1.0
+_RETRY_AFTER_S = 1.0  # The pause after a background commit has failed.
 # The uncommitted rows determine how long a recovery takes, and how much disk the evicted chunks hold.
 _MOST_UNCOMMITTED_BYTES = 256 << 20
-_LEAST_COMMIT_BYTES = 1 << 20
+_LEAST_COMMIT_BYTES = 1 << 20  # Evicted rows that take less than this never cause an early commit.
 
 _open_stores: set["BufferStore"] = set()
-# Its attribute `changing` says whether this thread holds a metadata lock. Only a finalizer, which the garbage
-# collector runs in the middle of a change, can call a store then. It must neither wait for a worker, nor
-# start a change inside the one under way.
+# `_thread.changing` says whether this thread holds a metadata lock. Only a finalizer, which the garbage
+# collector runs in the middle of a change, can call a store then. That finalizer must neither wait for a
+# worker, nor start a change inside the one under way.
 _thread = threading.local()
 
 
@@ -64,6 +65,7 @@ class BufferStore:
         self._failure: Exception | None = None  # What a background commit raised, until a call reports it.
         self._sync_every_s = sync_every_s
         self._synced_at = self._released_at = time.monotonic()
+        # The earliest times for a commit after a failed one, and for the next look for early commits.
         self._retry_at = self._look_at = 0.0
         self._can_commit = False
         tick_s = min(_TICK_S, (sync_every_s or _TICK_S) / 2) if root.writable else _RELEASE_EVERY_S
@@ -229,8 +231,8 @@ class BufferStore:
     def _must_sync(self) -> bool:
         """Whether this handle, or any other, has been promised safety from power cuts.
 
-        Another handle counts, since a commit that does not sync would delete its synced rows without syncing
-        those that follow them.
+        Another handle's promise counts too. A commit that does not sync would delete evicted rows that were
+        durable, before the rows that displace them are.
         """
         return self._sync_every_s is not None or self.root.locks.another_needs_durability()
 
@@ -243,7 +245,10 @@ class BufferStore:
             self._run_locked(self.commit_all)
 
     def catch_up(self, name: str, task_id: int) -> None:
-        """Wait for the commit under way, and make another if the task still has much to delete."""
+        """Wait for the commit under way, and make another if the task still has much to delete.
+
+        An append calls this when the kernel refuses it because too many evicted rows are still on the disk.
+        """
 
         def run() -> None:
             log = self.attach(name, task_id)
@@ -259,10 +264,11 @@ class BufferStore:
         self._commit([log for log in self._refresh_logs() if not is_committed(log)], durable=True)
 
     def _commit(self, logs: list[TaskLog], durable: bool) -> None:
+        """Commit the tasks together. If that fails, commit each by itself, and raise the first error."""
         try:
             commit(self.root, logs, durable=durable)
         except Error:
-            # One damaged task must not keep the others from their commit. The failure is reported anyway.
+            # One damaged task must not keep the others from their commit.
             if len(logs) > 1:
                 for log in logs:
                     with suppress(Error):
@@ -361,6 +367,7 @@ class BufferStore:
         self.post(self._close)
 
     def _close(self) -> None:
+        """Commit, close all files and stop the worker. Raise a background failure that is unreported."""
         # What a dead writer left must be recovered while reading still works. The commit reports any failure.
         with suppress(Error):
             if self._can_commit and self._uncommitted_elsewhere():
@@ -409,7 +416,10 @@ def _is_current(log: TaskLog) -> bool:
 
 
 def _needs_early_commit(log: TaskLog, counts_new_rows: bool) -> bool:
-    """Return whether so many rows are evicted, or new, that a commit should not wait for `sync_every`."""
+    """Return whether so many rows are evicted, or new, that a commit should not wait for `sync_every`.
+
+    New rows count only with `counts_new_rows`.
+    """
     if log.layout is None:
         return False
     start, stop = log.bounds()
@@ -446,6 +456,6 @@ def _commit_at_exit() -> None:
         raise failures[0]
 
 
-# Most of the memory maps that the system allows a process are left to its other users.
+# The system limits a process's memory maps. The kernel may use a third, and leaves the rest to other code.
 if most_maps := system.most_maps():
     core.set_map_budget(min(most_maps // 3, 1 << 18))

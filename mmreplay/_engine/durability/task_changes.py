@@ -1,11 +1,11 @@
 """Creating, changing and dropping tasks. The caller holds the metadata lock.
 
-A task is created or dropped by the replacement of the catalog. A death before or after that may leave an
+A task is created or dropped by the replacement of the catalog. A crash before or after that may leave an
 *orphan*: the directory of a task that the catalog does not list. The next change that needs its place removes
 it, and so does the next writer that opens the buffer.
 
 To change a task's fields, index arrays or roles, appends are held off, the new arrays are made whole and
-durable, and then the replacement of the record switches to them. What a death leaves before or after that
+durable, and then the replacement of the record switches to them. What a crash leaves before or after that
 belongs to no field, and the next change removes it.
 """
 
@@ -43,7 +43,7 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, format_path, nest, resolve_path
 from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
 
-_NEW_INDEX_BYTES = 24  # What a step's amends, identity and priority take together.
+_NEW_INDEX_BYTES = 24  # What a step's rows of `amends`, `identities` and `priorities` take together.
 
 
 # Creating and dropping a task
@@ -86,7 +86,8 @@ def adopt_task(root: BufferDirectory, source_path: str, name: str) -> None:
         source.replace(record.documents())
     _remove_orphan(root, catalog, name)
     catalog = root.upgrade_format_for(record)
-    # The id is used up first, so that what a death leaves is known for an orphan.
+    # The catalog uses up the id first. If a crash comes after the move, `_is_orphan` then recognises the
+    # directory, although it has steps.
     root.replace({ZARR_JSON: replace(catalog, next_task_id=record.id + 1).encode()})
     root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
     cursor_file = _replace_cursor(root, record)
@@ -100,32 +101,35 @@ def _require_room(catalog: Catalog) -> None:
 
 
 def _replace_cursor(root: BufferDirectory, record: TaskRecord) -> str:
-    """Give a new task a live cursor, in place of any that a death has left. Return the name of its file."""
+    """Give a new task a live cursor, in place of any that a crash has left. Return the name of its file."""
     cursor_file = cursor_name(record.id)
     root.directory.remove([cursor_file])
-    create_cursor(root, record).home = root.locks.home()
+    cursor = create_cursor(root, record)
+    cursor.home = root.locks.home()  # This goes into the mapped file. It tells recovery that this is no copy.
     return cursor_file
 
 
 def create_cursor(root: BufferDirectory, record: TaskRecord) -> core.Cursor:
-    """Create the live cursor of a task that nobody has open, and that stands as its record says."""
+    """Create the live cursor of a task that nobody has open, with the record's range and capacity."""
     root.directory.allocate(cursor_name(record.id), core.CURSOR_BYTES)
     cursor = core.Cursor(root.locks.file, cursor_name(record.id), writable=True)
     cursor.reset(record.start, record.stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.committed = (record.start, record.stop)
-    cursor.closed_stop = record.stop
+    cursor.closed_stop = record.stop  # The task counts as closed cleanly at this step. See `mark_at_rest`.
     return cursor
 
 
 def drop_task(root: BufferDirectory, name: str) -> None:
-    """Take a task out of the catalog and delete its files. It reads none of them, so they may be damaged."""
+    """Take a task out of the catalog and delete its files. None of them is read, so they may be damaged."""
     task_id = root.task_id(name)
     catalog = root.catalog()
     remaining = {other: id for other, id in catalog.task_ids.items() if other != name}
     cursor_file = cursor_name(task_id)
     has_cursor = root.directory.has(cursor_file, core.CURSOR_BYTES)
     with announce_change(core.Cursor(root.locks.file, cursor_file if has_cursor else None, writable=True)):
+        # Dropping a task must work on a full disk, so it is `urgent`: it may spend the reserved space.
         root.replace({ZARR_JSON: replace(catalog, task_ids=remaining).encode()}, urgent=True)
+    # The task's runtime files are its cursor, and release 2's entries for every kind of metadata.
     root.directory.remove([cursor_file, *legacy_entry_files(root, task_id, kind=None)])
     task_files.discard(root, escape(name))
 
@@ -141,7 +145,7 @@ def remove_leftovers(root: BufferDirectory) -> None:
 
 
 def _remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
-    """Free the directory of a new task. Raise `FormatError` if anything but an orphan is in the way."""
+    """Clear the path for a new task. Raise `FormatError` if anything but an orphan is in the way."""
     directory = escape(name)
     with suppress(OSError):
         system.rmdir_in(root.directory, directory)  # An interrupted deletion may have left an empty one.
@@ -167,7 +171,8 @@ def _is_orphan(root: BufferDirectory, catalog: Catalog, directory: str) -> bool:
         buffer_uid == catalog.uid
         and name not in catalog.task_ids
         and record_name(name) == f"{directory}/{ZARR_JSON}"
-        # A task with a later id and with steps is newer than the catalog, as happens in a copy.
+        # An orphan has an id that the catalog has given out, or has no steps. Any other task is newer than
+        # the catalog, as can happen in a copy, and must be kept.
         and (task_id < catalog.next_task_id or stop == 0)
     )
 
@@ -201,7 +206,7 @@ def add_fields(
     is filled with its default.
     """
     for path, other in product(fields, log.fields):
-        if path[: len(other)] == other[: len(path)]:
+        if path[: len(other)] == other[: len(path)]:  # The paths are equal, or one lies inside the other.
             raise ArgumentError(
                 f"task {log.name!r} has {format_path(other)} already; drop it, or use another name"
             )
@@ -219,11 +224,13 @@ def add_fields(
             if has_steps and path not in given and field.default is None:
                 raise ArgumentError(f"{format_path(path)} needs a default, or values for the stored steps")
         semantics = old.semantics
+        # `taken` has the end flags that the task chose by their usual names. With steps stored, they are
+        # chosen anew only if there are some, and a new field has a flag's own name.
         if not has_steps or (semantics.taken and any(path[0] in END_FLAGS for path in fields)):
             semantics = with_usual_flags(layout.fields, semantics)
 
         def require_same_episodes(new: TaskLog) -> None:
-            # A default is a placeholder, which says nothing about jumps.
+            # Jumps are checked only in values that were given. A default is just a placeholder.
             if reason := describe_moved_boundary(new, old.roles, new.roles, checks_jumps=bool(given)):
                 raise ArgumentError(
                     f"{format_path(next(iter(fields)))} cannot move the ends of episodes that are stored "
@@ -258,7 +265,7 @@ def prioritize(root: BufferDirectory, log: TaskLog, alpha: float) -> None:
 
 
 def enable_identities(root: BufferDirectory, log: TaskLog) -> None:
-    """Give a task that has its fields the array `identities`, which copied steps need, unless it has that."""
+    """Add the array `identities`, which copied steps need, unless it exists. The task must have fields."""
     if not log.known_layout.has_identities:
         with quiesce(root, log) as (old, record):
             _switch_record(root, old, record.with_layout(replace(old.known_layout, has_identities=True)))
@@ -283,14 +290,14 @@ def set_semantics(
 ) -> None:
     """Add roles, `ends` or `jumps` to those that the task has. With `only_checks`, store nothing.
 
-    Raise `ArgumentError` if they contradict those, or would move the ends of the stored episodes.
+    Raise `ArgumentError` if they contradict the task's own, or would move the ends of the stored episodes.
     """
     with quiesce(root, log) as (old, record):
         semantics = old.semantics.updated(requested)
         unmet = []
         if old.fields:
             require_roles_fit(old.fields, semantics, requested.given)
-            # A role that names no fitting field was a mistake, which may be put right.
+            # A stored role that names no fitting field was a mistake, so the request may contradict it.
             given = old.semantics.given
             unmet = [role for role, path in given.items() if path and role not in old.roles.names]
         if record.start == record.stop:
@@ -320,9 +327,12 @@ def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:
 def quiesce(
     root: BufferDirectory, log: TaskLog, commits: bool = True
 ) -> Iterator[tuple[TaskLog, TaskRecord]]:
-    """Hold off all appends and commit the task. Yield a log that can be read meanwhile, and the record."""
+    """Hold off all appends and commit the task. Yield a log that can be read meanwhile, and the record.
+
+    Without `commits`, appends are held off but nothing is committed.
+    """
     with announce_change(log.cursor):
-        # `log` is stale from here on. A cursor that is opened now takes the odd revision for the current one.
+        # `log` is stale from here on, since the revision is odd. A cursor that is opened now is not stale.
         cursor = core.Cursor(root.locks.file, cursor_name(log.id), writable=True)
         held = TaskLog(root.record(log.name, log.id), cursor, writable=False)
         if commits:
@@ -347,7 +357,9 @@ def _switch_record(
     """
     if record.layout and old.layout and record.start < record.stop:
         changed = set(record.layout.stored_fields) ^ set(old.layout.stored_fields)
-        if any(stored.factor for stored in changed):  # The steps' digests cover such a field.
+        # A field's factor is its weight in a step's digest, and is 0 if it is mutable. The stored checksums
+        # cannot change, so a new array of *amends* must make up for the change in each digest.
+        if any(stored.factor for stored in changed):
             record = replace(record, layout=record.layout.with_new_amends())
     record.encode_new()  # This refuses a record that is too large.
     if old.values.mutable and record.mutable_arrays != old.known_layout.mutable_arrays:
@@ -362,6 +374,7 @@ def _switch_record(
         if check is not None:
             check(new)
         root.upgrade_format_for(record)
+        # Dropping fields frees space, so it may spend the reserved space on a full disk.
         root.replace(record.documents(), urgent=len(new.fields) < len(old.fields))
     finally:
         # Keep what the stored record names: the new arrays after a success, and the old ones after a failure.
@@ -395,7 +408,7 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
     if layout.mutable_checksums in arrays:
         in_memory |= {path: old.fields[path] for path in old.mutable_paths}
     step_bytes = sum(field.row_bytes for field in in_memory.values()) + _NEW_INDEX_BYTES
-    memory: dict[str, Any] = {}  # What each kind of field keeps from one block to the next.
+    memory: dict[str, Any] = {}  # What the encoders keep from one block to the next, such as recent frames.
     for first, last in old.blocks(start, stop, step_bytes):
         count = last - first
         values = {path: array[first - start : last - start] for path, array in given.items()}

@@ -66,9 +66,10 @@ class BackgroundWorker:
         return job
 
     def call(self, function: Callable[[], _T]) -> _T:
-        """Have the worker run a function, and return its result.
+        """Have the worker run a function, and return its result or raise its error.
 
-        It runs to its end even if the wait is interrupted.
+        The function runs to its end even if the wait is interrupted. Raise `ClosedError` if the worker has
+        stopped before running it.
         """
         if self.is_current_thread:
             return function()
@@ -80,7 +81,7 @@ class BackgroundWorker:
             try:
                 raise job.error
             finally:
-                job.error = None  # Or its traceback would keep this frame, and the handle, alive.
+                job.error = None  # Otherwise its traceback would keep this frame and the handle alive.
         return job.result
 
     def stop(self) -> None:

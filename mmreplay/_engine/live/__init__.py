@@ -1,5 +1,9 @@
 """What a process holds open: a buffer's directory, its locks, and each task's log. Start with `log.py`.
 
+A *handle* is one opening of a buffer, and a process may have several. A *document* is a JSON file, such as
+the catalog or a task's record. A task's stored steps have the ids from `start` to before `stop`. Where a
+block of ids is called `first, last`, `last` is excluded too.
+
 **The append lock.** Each writing handle holds a lock on one random byte of `_runtime/lock`. That byte's
 offset is the handle's token. A task's append lock is a word in its live cursor that holds the owner's token,
 so taking it needs no system call. A waiter spins, then yields, and then asks whether the owner's byte is

@@ -30,10 +30,10 @@ from mmreplay.errors import (
     UnknownTaskError,
 )
 
-# A directory that holds only these may become a buffer. An interrupted creation leaves the first, and a mount
-# point has the second.
+# A directory that holds only these may become a buffer. An interrupted creation leaves the runtime folder,
+# and a mount point has `lost+found`.
 _HARMLESS_NAMES = {RUNTIME, "lost+found"}
-_DOCUMENTS_AT_ONCE = 256
+_DOCUMENTS_AT_ONCE = 256  # How many documents `replace` stages and syncs together.
 SECOND_NS = 10**9
 _LONGEST_LEAD_S = 60  # How far ahead of the clock a modification time may lie.
 # This makes the runtime folder an empty array to Zarr, which then ignores the other files in it.
@@ -57,7 +57,7 @@ class BufferDirectory:
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
         self.writable = mode != "r"
-        # The store replaces this by a function that unmaps all chunks.
+        # The `BufferStore` that uses this directory puts a function here that unmaps all chunks.
         self.unmap_chunks: Callable[[], None] = lambda: None
         self._cached_catalog: tuple[bytes, Catalog] | None = None  # (its document, the catalog)
         # Until the lock file is held, a restore may put another directory in this one's place.
@@ -95,7 +95,7 @@ class BufferDirectory:
             if mode == "x":
                 raise ExistsError(EEXIST, f'there is a buffer at {self.path} already; mode "a" resumes it')
             return True
-        if others and self.directory.has(LOCK_FILE, 0):
+        if others and self.directory.has(LOCK_FILE, 0):  # This is a buffer that has lost its catalog.
             raise self.directory.failure(ENOENT, ZARR_JSON)
         if others:
             raise FormatError(
@@ -143,19 +143,22 @@ class BufferDirectory:
     def catalog(self) -> Catalog:
         """Read the catalog. For as long as its bytes are the same, the same object is returned."""
         content = self.read(ZARR_JSON)
-        known = self._cached_catalog
-        if known is None or known[0] != content:
-            self._cached_catalog = known = content, Catalog.decode(content, self.path)
-        return known[1]
+        cached = self._cached_catalog
+        if cached is None or cached[0] != content:
+            self._cached_catalog = cached = content, Catalog.decode(content, self.path)
+        return cached[1]
 
     def task_id(self, name: str, expected_id: int | None = None) -> int:
-        """Return a task's id. With `expected_id`, a later task of the same name counts as missing."""
+        """Return a task's id, or raise `UnknownTaskError`.
+
+        With `expected_id`, a later task of the same name counts as missing.
+        """
         task_ids = self.catalog().task_ids
         if expected_id is not None and task_ids.get(name) != expected_id:
             raise UnknownTaskError(f"task {name!r} was dropped from {self.path}; ask the buffer for it anew")
         if name not in task_ids:
-            known = ", ".join(map(repr, list(task_ids)[:10])) + (", ..." if len(task_ids) > 10 else "")
-            raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are: {known or 'none'}")
+            listed = ", ".join(map(repr, list(task_ids)[:10])) + (", ..." if len(task_ids) > 10 else "")
+            raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are: {listed or 'none'}")
         return task_ids[name]
 
     def record(self, name: str, task_id: int) -> TaskRecord:
@@ -179,9 +182,9 @@ class BufferDirectory:
     def replace(self, documents: Mapping[str, bytes], *, urgent: bool = False, later: bool = True) -> None:
         """Replace or create each of these files atomically and durably.
 
-        If the disk is full, an `urgent` replacement may spend the reserved space. With `later`, each file's
-        modification time is put in a later second than the old file's, so that copying tools notice the
-        change.
+        If the disk is full, an `urgent` replacement may spend the reserved space. That is meant for commits,
+        and for changes that free space. With `later`, each file's modification time is put in a later second
+        than the old file's, so that copying tools notice the change.
         """
         names = list(documents)
         for offset in range(0, len(names), _DOCUMENTS_AT_ONCE):
@@ -201,7 +204,8 @@ class BufferDirectory:
         gives its files a second that they have not had before.
 
         If commits come more often than once a second, those times would run ever further ahead of the clock.
-        They stop at `_LONGEST_LEAD_S`. From then on, only a chunk that has become full is sure of a new one.
+        Their lead stops at `_LONGEST_LEAD_S`. From then on, only a chunk that has become full is sure to get
+        a new time.
         """
         now_s, fraction_ns = divmod(int(time.time_ns()), SECOND_NS)
         try:
@@ -211,17 +215,14 @@ class BufferDirectory:
         return min(max(now_s, last_s) + 1, now_s + _LONGEST_LEAD_S) * SECOND_NS + fraction_ns
 
     def add_to_catalog(self, catalog: Catalog, record: TaskRecord) -> None:
-        """Store the catalog with one more task. It is cached too, which saves parsing it again."""
+        """Store the catalog with one more task, and cache it so that it need not be parsed again."""
         catalog = catalog.with_task(record.name, record.id)
         content = catalog.encode()
         self.replace({ZARR_JSON: content})
         self._cached_catalog = content, catalog
 
     def upgrade_format_for(self, record: TaskRecord) -> Catalog:
-        """Raise the buffer's format version if a record that is about to be written needs that.
-
-        Return the catalog.
-        """
+        """Increase the format version if a record about to be written needs that. Return the catalog."""
         if record.features and self.catalog().format < FORMAT_VERSION:
             self.replace({ZARR_JSON: dataclasses.replace(self.catalog(), format=FORMAT_VERSION).encode()})
         return self.catalog()

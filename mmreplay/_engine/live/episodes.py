@@ -21,9 +21,9 @@ from mmreplay._util.runs import find
 
 
 class IndexedSteps(Steps, Protocol):
-    """The parts of `TaskLog` that this module and the selector need, beyond those that sampling does.
+    """The parts of `TaskLog` that this module and the selector need, beyond those that sampling needs.
 
-    They cannot import that class, because a log has a selector of its own for its discards.
+    Neither can import `TaskLog`, because `log.py` imports the selector to keep track of a task's discards.
     """
 
     cursor: core.Cursor  # The task's live cursor.
@@ -31,19 +31,19 @@ class IndexedSteps(Steps, Protocol):
 
     @property
     def links(self) -> core.Links:
-        """The ways through the task's episodes, as the kernel's own class, which `core.IdSet` needs."""
+        """The links between the task's steps. `core.IdSet` needs the kernel's class, not just a protocol."""
 
     def blocks(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Split a range of ids into blocks (first, last) whose values take little memory."""
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
-        """Read the index rows of a range of steps, which lead back to earlier steps."""
+        """Read the index rows of a range of steps. Each links its step to earlier ones."""
 
     def identities(self, ids: Ids, first_ids: Ids) -> Ids:
         """Return the identity of each stored step's episode, which begins at `first_ids`."""
 
     def forward_words(self, start: int, stop: int) -> Words:
-        """Read the index words of a range of steps that lead to the next step of each stream."""
+        """Read the forward words of a range of steps. Each leads to the next step of its stream."""
 
     def forward_words_at(self, ids: Ids) -> Words:
         """Like `forward_words`, for any stored steps."""
@@ -76,7 +76,7 @@ class EpisodeList(NamedTuple):
     """
 
     ended: runs.Runs  # A table with the columns of `EpisodeRows`.
-    open: EpisodeRows  # These have not ended yet. They are few, unless many were cut at jumps.
+    open: EpisodeRows  # The episodes that have not ended. They are few, unless many were cut at jumps.
     stop: int
     updates: int = 0  # The task's count of in-place updates when the rewards were summed.
 
@@ -99,7 +99,8 @@ class EpisodeList(NamedTuple):
     ) -> tuple["EpisodeList", EpisodeRows, EpisodeRows]:
         """Return (the list for that state of the live cursor, newly ended episodes, evicted ended episodes).
 
-        If an update may have changed rewards or flags, all steps are read again, and every episode is new.
+        `state` is a result of `cursor.state()`. If an update may have changed rewards or flags, all steps are
+        read again, and every episode is new.
         """
         _, start, stop, _, _, updates = state
         log.require_episodes()
@@ -107,18 +108,19 @@ class EpisodeList(NamedTuple):
         evicted, ended = runs.cut(self.ended, start)
         paths = (*log.roles.rewards, *log.roles.flags.values())
         if updates != self.updates and any(log.fields[path].mutable for path in paths):
-            known = EpisodeList.empty(log, start)
+            base = EpisodeList.empty(log, start)
         else:
             first_kept = self.open.first_ids.searchsorted(start)
             still_open = self.open.only(slice(first_kept, None)) if first_kept else self.open
-            known = EpisodeList(ended, still_open, max(self.stop, start))
-        return *known._extended(log, stop, updates), EpisodeRows(*evicted)
+            base = EpisodeList(ended, still_open, max(self.stop, start))
+        return *base._extended(log, stop, updates), EpisodeRows(*evicted)
 
     def _extended(self, log: IndexedSteps, stop: int, updates: int) -> tuple["EpisodeList", EpisodeRows]:
         """Read the steps up to `stop`, and return (the longer list, the episodes that have newly ended)."""
         stop = max(stop, self.stop)  # Another thread may have come further.
-        ended = [self.open.only(slice(0))]
+        ended = [self.open.only(slice(0))]  # It begins with an empty table, which has the right dtypes.
         still_open = self.open
+        # The 64 bytes are a rough allowance for the arrays that are computed from a step's index row.
         row_bytes = 64 + sum(log.fields[path].row_bytes for path in log.roles.rewards)
         for first, last in blocks(self.stop, stop, row_bytes):
             rows, has_ended = _add_steps(still_open, log, first, last)
@@ -130,8 +132,8 @@ class EpisodeList(NamedTuple):
         return EpisodeList(runs.extend(self.ended, new), still_open, stop, updates), new
 
 
-def _add_steps(known: EpisodeRows, log: IndexedSteps, first: int, last: int) -> tuple[EpisodeRows, Mask]:
-    """Count a block of steps into the open episodes `known`, and into those that begin in the block.
+def _add_steps(opened: EpisodeRows, log: IndexedSteps, first: int, last: int) -> tuple[EpisodeRows, Mask]:
+    """Count a block of steps into the episodes `opened` earlier, and into those that begin in the block.
 
     Return (new rows for all those episodes, which of them have ended).
     """
@@ -139,9 +141,9 @@ def _add_steps(known: EpisodeRows, log: IndexedSteps, first: int, last: int) -> 
     ids = links.ids
     begun = ids[links.positions == 0]
     # Each episode that begins here gets a row with its first id and zeros.
-    zeros = [np.zeros((len(begun), *column.shape[1:]), column.dtype) for column in known[1:]]
-    rows = EpisodeRows._make(map(np.concatenate, zip(known, (begun, *zeros), strict=True)))
-    rows.identities[len(known.first_ids) :] = log.identities(begun, begun)
+    zeros = [np.zeros((len(begun), *column.shape[1:]), column.dtype) for column in opened[1:]]
+    rows = EpisodeRows._make(map(np.concatenate, zip(opened, (begun, *zeros), strict=True)))
+    rows.identities[len(opened.first_ids) :] = log.identities(begun, begun)
     # A step's episode is not listed if its first step has been evicted.
     row, is_listed = find(rows.first_ids, links.first_ids)
     row = row[is_listed]

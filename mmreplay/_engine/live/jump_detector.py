@@ -1,8 +1,9 @@
 """Finds jumps: steps whose `obs` is not the `next_obs` of the step before them in their stream.
 
 The kernel compares plain fields by itself as it appends. For fields of other kinds it compares fingerprints,
-which are checksums that are computed here. Images that have the same codec are compared in their encoded
-form, so a lossy codec makes no difference.
+which are CRCs of the values that are computed here. (They are unrelated to the fingerprints of steps in
+`query/identities.py`.) Images that have the same codec are compared in their encoded form, so a lossy codec
+makes no difference.
 """
 
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ class JumpDetector:
         # Each list has pairs (path in `obs`, path in `next_obs`).
         self.plain: list[tuple[Path, Path]] = []  # The kernel compares these by itself.
         self._by_stored: list[tuple[Path, Path]] = []  # Their stored values can be compared.
-        self._by_given: list[tuple[Path, Path]] = []  # Their codecs differ, so only given pixels can be.
+        self._by_given: list[tuple[Path, Path]] = []  # Their codecs differ, so the caller's values are used.
         for pair in roles.successions().items():
             one, other = (roles.fields[path] for path in pair)
             if is_plain(one) and is_plain(other):
@@ -36,7 +37,7 @@ class JumpDetector:
                 self._by_stored.append(pair)
             else:
                 self._by_given.append(pair)
-        # It tells a writer that other fields are compared now, which makes its last fingerprints useless.
+        # A hash of the three lists. When it changes, a writer knows that its last fingerprints are useless.
         self.compared_parts = core.crc32c(repr((self.plain, self._by_stored, self._by_given)).encode())
 
     def fingerprints(
@@ -45,7 +46,7 @@ class JumpDetector:
         """Return a row (fingerprint of `obs`, of `next_obs`) for each new step, or None if none is needed.
 
         `given` has the values as the caller passed them, and `stored` has them as they are checksummed.
-        `crcs` has the checksums of `stored` that have been computed already.
+        `crcs` has the CRCs of `stored` that have been computed already.
         """
         pairs = [_crcs(pair, stored, crcs) for pair in self._by_stored]
         for pair in self._by_given:
@@ -53,11 +54,12 @@ class JumpDetector:
                 pairs.append(_crcs(pair, given, {}))
         if not pairs:
             return None
-        found = np.empty((len(pairs[0][0]), 2), np.uint32)
-        found[:, 0], found[:, 1] = pairs[0]
+        result = np.empty((len(pairs[0][0]), 2), np.uint32)
+        result[:, 0], result[:, 1] = pairs[0]
+        # Each pair has another odd weight, so that swapping two fields' values changes the sum.
         for number, pair_crcs in enumerate(pairs[1:], 1):
-            found += np.stack(pair_crcs, axis=1) * np.uint32(2 * number + 1)
-        return found
+            result += np.stack(pair_crcs, axis=1) * np.uint32(2 * number + 1)
+        return result
 
     def stored_fingerprints(self, take_as_stored: Take, ids: Ids, is_stored: Mask) -> Words | None:
         """Return the fingerprints of the steps, with zeros where `is_stored` is false.
@@ -67,28 +69,28 @@ class JumpDetector:
         if self._by_given or not self._by_stored or not is_stored.any():
             return None
         stored = {path: take_as_stored(path, ids[is_stored]) for pair in self._by_stored for path in pair}
-        found: Array = np.zeros((len(ids), 2), np.uint32)
-        found[is_stored] = self.fingerprints(stored, stored, {})
-        return found
+        result: Array = np.zeros((len(ids), 2), np.uint32)
+        result[is_stored] = self.fingerprints(stored, stored, {})
+        return result
 
     def stored_jumps(self, take_as_stored: Take, before: Ids, ids: Ids) -> Mask:
         """Return whether each stored step is a jump from the step `before` it, as an append would decide."""
-        found = np.zeros(len(ids), bool)
+        is_jump = np.zeros(len(ids), bool)
         if not len(ids):
-            return found
+            return is_jump
         for obs, next_obs in (*self.plain, *self._by_stored):
             these, those = _comparable(take_as_stored(obs, ids), take_as_stored(next_obs, before))
             # Encoded values are `bytes` objects, which must be exactly equal.
-            found |= (these != those).any(axis=1) if these.dtype.hasobject else differing_rows(these, those)
-        if found.any():
+            is_jump |= (these != those).any(axis=1) if these.dtype.hasobject else differing_rows(these, those)
+        if is_jump.any():
             # An agent that is done need not go on from its last observation.
             for is_set in self.roles.read_flags(take_as_stored, before).values():
-                found &= ~is_set.reshape(len(ids), -1).any(axis=1)
-        return found
+                is_jump &= ~is_set.reshape(len(ids), -1).any(axis=1)
+        return is_jump
 
 
 def _crcs(pair: tuple[Path, Path], values: Mapping[Path, Array], known: Mapping[Path, Words]) -> list[Words]:
-    """Return the checksum of each row for both fields of a pair. Those that are `known` are reused."""
+    """Return the CRC of each row for both fields of a pair. Those that are `known` are reused."""
     arrays = _comparable(*(values[path] for path in pair))
     return [
         known[path] if array is values[path] and path in known else row_crcs(array)
@@ -103,7 +105,7 @@ def _comparable(one: Array, other: Array) -> tuple[Array, Array]:
     """
     floats = [array.dtype for array in (one, other) if array.dtype.kind == "f"]
     if floats:
-        dtype = min(floats, key=lambda each: each.itemsize)
+        dtype = min(floats, key=lambda candidate: candidate.itemsize)
         with np.errstate(all="ignore"):
             return one.astype(dtype) + dtype.type(0), other.astype(dtype) + dtype.type(0)
     dtype = np.result_type(one, other)

@@ -3,11 +3,11 @@
 | byte | mode | held by |
 | --- | --- | --- |
 | 0 | exclusive | whoever reads metadata in order to change it |
-| 1 | shared | each writing handle that has been promised safety from power cuts |
+| 1 | shared | each writing handle whose `sync_every` promises safety from power cuts |
 | 2 | exclusive | whoever is publishing a backup, and pruning the older ones |
 | _VOUCHERS + task id | shared | each writing handle that has found the task's live cursor to be right |
 | _HOSTS + host number | shared | each open handle; a restore that replaces the buffer takes them all |
-| _COPIES + task id | exclusive | whoever is copying into the task the steps that it lacks of another |
+| _COPIES + task id | exclusive | whoever is copying another task's missing steps into the task |
 | _CONSUMERS + a hash | exclusive | whoever has the consumer of that name open |
 | from 2**61 | shared | each writing handle, as its token for the append lock |
 """
@@ -41,7 +41,8 @@ class Locks:
     def __init__(self, directory: core.Directory, writable: bool) -> None:
         self._directory = directory
         self._vouched: set[int] = set()
-        # A reader cannot create the lock file. Until a writer has done so, there are no locks to look at.
+        # Whether the lock file is missing. A reader cannot create it, and has no locks to look at until a
+        # writer has done so.
         self.absent = not writable and not directory.has(LOCK_FILE, 0)
         self.file = core.LockFile(directory, None if self.absent else LOCK_FILE, writable)
         if not self.absent:
@@ -67,9 +68,10 @@ class Locks:
 
         Hosts do not share a page cache, so their memory maps of one file would drift apart.
         """
-        own = _HOSTS + system.host_number()
-        self.file.lock_shared(own)
-        others = ((_HOSTS, own - _HOSTS), (own + 1, _HOSTS + _HOST_COUNT - own - 1))
+        ours = _HOSTS + system.host_number()
+        self.file.lock_shared(ours)
+        # The bytes of all other hosts, as (offset, length) before and after this host's byte.
+        others = ((_HOSTS, ours - _HOSTS), (ours + 1, _HOSTS + _HOST_COUNT - ours - 1))
         if any(self.file.held_by_another(*span) for span in others):
             self.file.close()
             raise StorageError(
@@ -108,7 +110,7 @@ class Locks:
         return self.file.held_by_another(_VOUCHERS + task_id)
 
     def claim_consumer(self, task_id: int, task_name: str, name: str) -> core.LockFile:
-        """Lock a consumer's name until the file that is returned is closed.
+        """Lock a consumer's name until the file that is returned is closed. Raise if the name is locked.
 
         That file has a descriptor of its own, so the lock also keeps out the other threads of this process.
         """
@@ -127,7 +129,11 @@ class Locks:
         return _take_turn(self._directory, LOCK_FILE, _COPIES + task_id)
 
     def home(self) -> int:
-        """Return a number that stays the same while the buffer stays in place, and differs in any copy."""
+        """Return a number that identifies these very files, and differs in any copy of the buffer.
+
+        It is a hash of the lock file's inode and change time, and is 0 only if there is no lock file. A live
+        cursor stores it as `home`, so that recovery can tell whether the buffer has been copied since.
+        """
         if self.absent:
             return 0
         status = system.stat_open(self.file)

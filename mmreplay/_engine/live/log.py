@@ -1,4 +1,9 @@
-"""A task as one process has it open: its live cursor, its columns and its metadata."""
+"""A task as one process has it open: its live cursor, its columns and its metadata.
+
+Three terms concern damage. Each stored value has a CRC. A step's *digest* is a weighted sum of the CRCs of
+its immutable fields. Its *checksum*, which the index stores, covers the digest and the step's place in the
+log. `docs/format.md` has the formulas.
+"""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -58,7 +63,7 @@ class TaskLog(Steps):
         self.appender = _appender_for(self, layout) if writable and layout else None
         self.full_gatherer = self.gatherer(tuple(self.fields))  # It gathers all the fields.
         self.cache = {}
-        self.is_retired = False
+        self.is_retired = False  # Whether no later call will use this log.
         self._undiscarded = Selector(())
 
         directory = cursor.locks.directory
@@ -68,15 +73,16 @@ class TaskLog(Steps):
         self.metadata_readers: list[MetadataReader[Any]] = [self.labels, self.consumers, self.updated_attrs]
         self.adopt_record(record)
 
-        # The code in `durability/` keeps the rest.
+        # The code in `durability/` maintains the attributes below.
         # If a reader could not trust the live cursor, this holds what the cursor's file contained then.
+        # The content is None if there was no such file, and the tuple tells that from a trusted cursor.
         self.distrusted_cursor: tuple[bytes | None] | None = None
         self.has_deleted_evicted = False  # Whether a commit through this log has deleted evicted chunks.
         self.discards_kept = 0  # How many discards of old episodes the last scan found to be still needed.
 
     @property
     def known_layout(self) -> Layout:
-        """The layout, for a caller that has seen steps. If this log has none, it is out of date."""
+        """The layout, for a caller that has seen steps. Raise `StaleRead` if this log has none yet."""
         if self.layout is None:
             raise StaleRead
         return self.layout
@@ -256,19 +262,19 @@ class TaskLog(Steps):
             yield from blocks(first, last, step_bytes + longest)
 
     def take_as_stored(self, path: Path, ids: Ids) -> Array:
-        """Like `take`, but return the encoded values of a field that stores such, as images do."""
+        """Like `take`, but do not decode a field that stores encoded values, such as images."""
         kind = self.values.kinds[path]
         if not kind.stores_encoded:
             return self.take(path, ids)
-        self.gatherer(()).gather(ids, [])  # It checks the ids.
+        self.gatherer(()).gather(ids, [])  # Gathering no fields only checks the ids.
         return kind.take_encoded(self.columns, ids)
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
-        """Read the index rows of a range of steps, which lead back to earlier steps."""
+        """Read the index rows of a range of steps. Each links its step to earlier ones."""
         return LinkRows(start, self.columns[self.known_layout.links].read(start, stop))
 
     def forward_words(self, start: int, stop: int) -> Words:
-        """Read the index words of a range of steps that lead to the next step of each stream."""
+        """Read the forward words of a range of steps. Each leads to the next step of its stream."""
         return self.columns[self.known_layout.forward].read(start, stop)
 
     def forward_words_at(self, ids: Ids) -> Words:
@@ -287,7 +293,7 @@ class TaskLog(Steps):
         # the steps that it added store no identity.
         ids = np.where(first_ids >= self.bounds()[0], first_ids, ids)
         identities, fingerprints = self.columns.take(self.layout.identities, ids).T
-        return np.where(fingerprints != 0, identities, first_ids)
+        return np.where(fingerprints != 0, identities, first_ids)  # Only a copied step has a fingerprint.
 
     def check(self, start: int, stop: int) -> Mask:
         """Read a range of steps, and return whether each matches its checksum."""
@@ -305,7 +311,7 @@ class TaskLog(Steps):
             rows = self.columns[self.known_layout.identities].read(start, stop)
             of_identities = np.zeros_like(digests)
             core.add_digests(of_identities, rows, 1)
-            of_identities[(rows[:, 0] | rows[:, 1]) == 0] = 0  # Only a copied step has such a row.
+            of_identities[(rows[:, 0] | rows[:, 1]) == 0] = 0  # A row of zeros adds nothing.
             digests += of_identities
         previous = int(links.checksums[0]) if before else 0
         return core.intact_rows(start, previous, links.words[before:], digests)
@@ -381,7 +387,8 @@ def _window_checker(rule: WindowRule) -> core.WindowChecker:
 # round it by a whole unit, the appender leaves it to the conversion in Python, which refuses it.
 
 # Appending through a map reserves up to 2 MiB for each field. That is nothing for a few tasks, but a buffer
-# may have thousands that stay small. So all but its first tasks append by system calls until they have grown.
+# may have thousands that stay small. So only this many tasks use a map from their first step on. A later task
+# that would reserve over 256 KiB appends by system calls, until it has filled a quarter of that space.
 _TASKS_MAPPED_AT_ONCE = 16
 # A writer that outruns the commits would make each commit longer than the last, until the disk is full. So it
 # waits once the evicted rows that are still on the disk outweigh the stored ones, within these limits.
@@ -390,6 +397,7 @@ _MOST_BACKLOG_BYTES = 2 << 30
 
 
 def _appender_for(log: TaskLog, layout: Layout) -> core.Appender:
+    """Build the kernel's appender for the task. Its arguments are described at `Appender` in the kernel."""
     columns, roles, jumps = log.columns, log.roles, log.jump_detector
 
     def input_field(path: Path, node: dict[str, Any] | ArraySpec) -> core.InputField:

@@ -5,8 +5,10 @@ change in the live cursor. A reader sees the count, and reads on from where it w
 has changed. Once a journal has doubled in size, it is replaced by one that holds only the present state, and
 readers read that from its start.
 
-The live cursor has two counters for each kind. The first is odd while the journal is being synced or
-replaced, and stays odd if that fails. The second rises with each entry.
+The live cursor has two counters for each kind, `journals` and `entries`. The first is odd while the journal
+is being synced or replaced, and stays odd if that fails. The second rises with each entry.
+
+Release 2 had no journals. Its *legacy* files are a document with the state, and a file of later entries.
 """
 
 import io
@@ -31,7 +33,7 @@ from mmreplay.errors import StorageError
 _S = TypeVar("_S")
 _T = TypeVar("_T")
 
-# `read_along_with` tries this often for a moment at which no entry is appended.
+# How many times `read_along_with` tries to find a moment at which no entry is being appended.
 _TRIES_FOR_NO_CHANGE = 4
 
 
@@ -59,7 +61,7 @@ class MetadataReader(Generic[_S]):
     ) -> None:
         self.kind, self.record = kind, record
         self._directory, self._cursor = directory, cursor
-        self.last: MetadataSnapshot[_S] | None = None
+        self.last: MetadataSnapshot[_S] | None = None  # The snapshot that was read most recently.
         self.pinned: dict[str, _S] | None = None  # A frozen log has this state, whatever the files say.
 
     @property
@@ -88,11 +90,11 @@ class MetadataReader(Generic[_S]):
         after = self.snapshot()
         for tries, _ in enumerate(attempts(), 1):
             before = after
-            found = look()
+            result = look()
             after = self.snapshot()
             is_unchanged = before.counters == after.counters
             if before.uid == after.uid and (is_unchanged or tries >= _TRIES_FOR_NO_CHANGE):
-                return found, after.state
+                return result, after.state
         raise StaleRead
 
     def snapshot(self, reread: bool = False) -> MetadataSnapshot[_S]:
@@ -110,12 +112,12 @@ class MetadataReader(Generic[_S]):
         if self.kind.name not in self.record.features and counters == (0, 0):
             return MetadataSnapshot({})
         # The record may be out of date, so look for a journal even if it says that there is none.
-        found = None if self.has_journals else self._read_legacy_files()
-        found = found or self._read_journal(last)
-        if found is None and self.kind.name in self.record.features:
+        snapshot = None if self.has_journals else self._read_legacy_files()
+        snapshot = snapshot or self._read_journal(last)
+        if snapshot is None and self.kind.name in self.record.features:
             raise self._directory.failure(ENOENT, self.file_name)
-        self.last = found = (found or MetadataSnapshot({}))._replace(counters=counters)
-        return found
+        self.last = snapshot = (snapshot or MetadataSnapshot({}))._replace(counters=counters)
+        return snapshot
 
     def _read_journal(self, last: MetadataSnapshot[_S] | None) -> MetadataSnapshot[_S] | None:
         """Read on from `last`, or from the start if the journal was replaced. Return None if it is absent."""
@@ -128,11 +130,12 @@ class MetadataReader(Generic[_S]):
                 header = _read_header(file)
                 if last is None or last.is_legacy or last.header is None or last.header.uid != header.uid:
                     last = MetadataSnapshot({}, header, HEADER_BYTES)
-                found = self._read_new_entries(last._replace(header=header), file)
-                # A copy of a running buffer may end at an earlier entry than its header says.
-                if found.offset < header.base or found.offset < min(header.committed, found.size):
-                    raise ValueError(f"it has no whole entry at byte {found.offset}")
-                return found
+                snapshot = self._read_new_entries(last._replace(header=header), file)
+                # The entries that the file was written with (`base`) must be whole, and so must the committed
+                # ones. But in a copy of a running buffer, the file may end before all committed entries.
+                if snapshot.offset < header.base or snapshot.offset < min(header.committed, snapshot.size):
+                    raise ValueError(f"it has no whole entry at byte {snapshot.offset}")
+                return snapshot
 
     def _read_legacy_files(self) -> MetadataSnapshot[_S] | None:
         """Read release 2's document and the entries that followed it. Return None if there is no document."""
@@ -145,12 +148,12 @@ class MetadataReader(Generic[_S]):
             with system_calls(self._directory.path), parsing(os.path.join(self._directory.path, name)):
                 entry, uid, offset = task_metadata.decode_legacy_document(content)
                 state = self.kind.apply_entries({}, [entry])
-                found = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_legacy=True)
+                snapshot = MetadataSnapshot(state, JournalHeader(uid, 0, offset), offset, is_legacy=True)
                 if file := self._open(task_metadata.legacy_entries_name(self.record.id, self.kind, uid)):
                     with file:
-                        found = self._read_new_entries(found, file)
+                        snapshot = self._read_new_entries(snapshot, file)
             if replacements == self._cursor.metadata_counters(self.kind.number)[0]:
-                return found
+                return snapshot
         raise StorageError(
             f"the {self.kind.name} of task {self.record.name!r} change faster than they can be read"
         )
@@ -175,7 +178,7 @@ class MetadataReader(Generic[_S]):
 
 
 def _read_header(file: BinaryIO) -> JournalHeader:
-    """Read a journal's header. A commit may be overwriting it, so it is damaged only if it stays wrong."""
+    """Read a journal's header. A commit may be overwriting it, so raise only if it stays wrong."""
     content = file.read(HEADER_BYTES)
     while True:
         try:

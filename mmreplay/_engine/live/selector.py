@@ -72,7 +72,7 @@ class Selector:
         return current
 
     def revise(self, criteria: Sequence[Criterion]) -> None:
-        """Replace the criteria by ones that differ only in the content of each `EpisodeCriterion`."""
+        """Replace the criteria by the same kinds in the same order. Only an `EpisodeCriterion` may differ."""
         self._criteria = tuple(criteria)
         if self._current is not None:
             self._current.revise(self._criteria)
@@ -118,16 +118,18 @@ class SelectedSteps:
 
         # For the index of each `StepCriterion`: the first ids of the episodes with a step that has passed it
         # and the earlier ones.
-        on_steps = [index for index, each in enumerate(criteria) if isinstance(each, StepCriterion)]
+        on_steps = [index for index, criterion in enumerate(criteria) if isinstance(criterion, StepCriterion)]
         self._episodes_passed = {index: core.IdSet(start) for index in on_steps}
-        self._steps_passed = core.IdSet(start) if on_steps else None  # These have passed all of them.
+        self._steps_passed = core.IdSet(start) if on_steps else None  # The steps that passed every one.
         self._tested_stop = start  # The steps from this id on have not been tested.
 
-        self._sides = [each for each in criteria if isinstance(each, SplitSide)]
-        on_episodes = [each for each in criteria if isinstance(each, EpisodeCriterion)]
+        self._sides = [criterion for criterion in criteria if isinstance(criterion, SplitSide)]
+        on_episodes = [criterion for criterion in criteria if isinstance(criterion, EpisodeCriterion)]
         self._tests_episodes = bool(on_episodes)
-        self._takes_only_ended = any(not each.is_complement for each in on_episodes)
-        self._needs_all = any(each.needs_all for each in on_episodes)
+        # Only ended episodes are tested. A complement leaves out those that match, so it takes open ones.
+        self._takes_only_ended = any(not criterion.is_complement for criterion in on_episodes)
+        # Whether a criterion may compare episodes with each other. After any change, all are then tested.
+        self._needs_all = any(criterion.needs_all for criterion in on_episodes)
         self.episode_list = EpisodeList.empty(log)  # `episodes` uses it if no criterion needs such a list.
         self._results = _EpisodeResults(self.episode_list, {})
         self._tested_by: tuple[Criterion, ...] | None = None  # The criteria that gave those results.
@@ -180,7 +182,7 @@ class SelectedSteps:
         if not self._takes_only_ended:
             if not self._follow_discards(log, discards_in(before.labels), start, first):
                 first = start
-            for block in blocks(first, stop, 64):
+            for block in blocks(first, stop, row_bytes=64):
                 self._assign_block(log, *block)
         self.step_count = StepCount(self.count(start, stop), start, stop)
         self._assigned_stop, self.state, self.is_half_updated = stop, state, False
@@ -200,10 +202,10 @@ class SelectedSteps:
     def _test_changed_episodes(
         self, log: IndexedSteps, state: Sequence[int], labels: dict[str, Label]
     ) -> tuple[_EpisodeResults, Ids]:
-        """Test the episodes whose result may have changed, and return (the new results, some last ids).
+        """Test the episodes whose result may have changed, and return (the new results, last ids).
 
-        The ids are those of the episodes whose flag has changed, and of flagged episodes that have lost their
-        first step.
+        The last ids name the episodes whose steps must be added or removed. Those are the episodes whose flag
+        has changed, and the flagged episodes that have lost their first step.
         """
         before = self._results
         episodes, new, gone = before.episodes.caught_up(log, state)
@@ -282,7 +284,10 @@ class SelectedSteps:
     # Queries
 
     def settled(self) -> "SelectedSteps":
-        """Return a copy that shares the present ids. They stay as they are for as long as the copy lives."""
+        """Return a copy that shares the present ids. They stay as they are for as long as the copy lives.
+
+        Raise `StaleRead` if the set must be built anew.
+        """
         if self.is_settled:
             return self
         with _own_lock(self._locks):
@@ -298,6 +303,7 @@ class SelectedSteps:
         return borrower
 
     def has_episodes(self, ids: Ids) -> Mask:
+        """Return whether the selection takes each stored step's episode."""
         log = self.log()
         if log is None:
             raise StaleRead
@@ -336,6 +342,7 @@ class SelectedSteps:
         return rows.only(mask).columns(results.labels, self._id_offset)
 
     def exclusions(self) -> str:
+        """Say how many steps are selected and what each criterion keeps, for an error message."""
         _, start, stop = self.step_count
         results = self._results
         summaries = results.summaries

@@ -1,9 +1,8 @@
 """Reads the live cursors of many tasks at once, so that a buffer with thousands of tasks stays fast.
 
-One kernel call reads the cursors of all attached tasks. A draw from all tasks uses that, and so does the
-background thread. Python then looks only at the tasks that were drawn, or that have changed. While nothing is
-being written, the thread waits 50 µs longer for each task between its looks for large writes. It keeps to
-`sync_every` regardless.
+One kernel call reads the cursors of all *attached* tasks, which are those that this handle has a log of. A
+draw from all tasks uses that call, and so does the background thread. Python then looks only at the tasks
+that were drawn, or that have changed.
 """
 
 import os
@@ -23,7 +22,8 @@ class CursorSurvey:
     def __init__(self, logs: Iterable[TaskLog]) -> None:
         self.logs = list(logs)
         self._cursors = tuple(log.cursor for log in self.logs)
-        self._starts = [np.full(len(self.logs), -1)] * 2  # As the last two calls saw them, the older first.
+        # The tasks' starts as the last two calls of `recently_evicting` saw them, the older first.
+        self._starts = [np.full(len(self.logs), -1)] * 2
 
     def bounds(self) -> tuple[Ids, Ids, Mask | None] | None:
         """Return (starts, stops, which tasks may have discards), or None if a log is stale.
@@ -42,8 +42,8 @@ class CursorSurvey:
     def recently_evicting(self) -> list[TaskLog]:
         """Return the logs that are stale, or have evicted steps since the call before the last.
 
-        So two calls in a row return such a log. A batch that was being drawn during the first may have mapped
-        an evicted chunk again.
+        Two calls in a row thus return such a log, and the caller unmaps its evicted chunks twice. That is
+        needed, because a batch that was being drawn the first time may have mapped one of them again.
         """
         starts, _, states = core.survey_cursors(self._cursors, with_commits=False)
         before, last = self._starts
@@ -62,8 +62,8 @@ class CursorFileSurvey:
 
     def __init__(self, task_ids: Mapping[str, int], attached: CursorSurvey) -> None:
         self.task_ids, self.attached = task_ids, attached
-        known = {log.id for log in attached.logs}
-        self._tasks = [(name, task_id) for name, task_id in task_ids.items() if task_id not in known]
+        attached_ids = {log.id for log in attached.logs}
+        self._tasks = [(name, task_id) for name, task_id in task_ids.items() if task_id not in attached_ids]
         self._files = tuple(os.fsencode(cursor_name(task_id)) for _, task_id in self._tasks)
 
     def unsettled(self, directory: core.Directory) -> list[tuple[str, int]]:

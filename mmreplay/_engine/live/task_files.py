@@ -20,7 +20,7 @@ from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay.errors import DamagedError, StorageError
 
-STAGE = f"{RUNTIME}/stage"
+STAGE = f"{RUNTIME}/stage"  # Nodes are built here, and are moved here to be deleted.
 
 
 # Nodes
@@ -74,7 +74,7 @@ def discard(root: BufferDirectory, directory: str) -> None:
     root.remove_tree(STAGE)
     try:
         root.directory.rename([directory], [STAGE])
-    except DamagedError:
+    except DamagedError:  # The kernel raises this for a missing file.
         return
     except StorageError as error:
         if error.errno != EXDEV:
@@ -84,7 +84,7 @@ def discard(root: BufferDirectory, directory: str) -> None:
 
 
 def _delete_in_place(root: BufferDirectory, directory: str) -> None:
-    """Delete a directory that cannot be moved, as one in the lower layer of an overlay cannot.
+    """Delete a directory that cannot be moved, such as one in the lower layer of an overlay file system.
 
     Its document goes last, because that marks whatever a crash leaves behind as ours to delete.
     """
@@ -123,15 +123,18 @@ def list_chunks(directory: core.Directory, array: ArraySpec) -> list[int]:
 
 
 def has_chunk(directory: core.Directory, array: ArraySpec, chunk: int) -> bool:
-    """Return whether a chunk's file exists and has the right size. A pack must at least hold its index."""
+    """Return whether a chunk's file exists and has the right size.
+
+    The chunks of an array with `lanes` are packs, which vary in size. A pack must at least hold its index.
+    """
     return directory.has(array.chunk_name(chunk), array.chunk_bytes, or_more=array.lanes > 0)
 
 
 def create_blank_chunks(directory: core.Directory, log: TaskLog, array: ArraySpec) -> None:
     """Create the chunks that hold no stored step, but that readers and writers expect to exist.
 
-    These are the chunks that are kept behind `start` and, if the task is empty, the one that the next append
-    continues.
+    These are the chunks of the evicted rows that the array keeps (`rows_kept_behind`) and, if the task is
+    empty, the chunk that the next append continues.
     """
     start = log.bounds()[0]
     first_chunk = array.first_needed_row(start) // array.chunk_rows

@@ -39,7 +39,8 @@ class WriterStreams:
     def __init__(self, count: int, cuts: CutAtJumps = CutAtJumps.AS_THE_TASK) -> None:
         self.count = count
         self.tails = core.Streams(count, cuts)  # The last step of each stream, which the kernel keeps.
-        # What the encoders remember, such as recent frames. Its key keeps a forked child from using it.
+        # What the encoders keep between appends, such as recent frames. The key is `system.lineage()`, so
+        # that a forked child does not use its parent's.
         self._memory: dict[int, dict[str, Any]] = {}
 
     def append(
@@ -49,21 +50,21 @@ class WriterStreams:
         count: int,
         envs: Ids | None,
         jumps: NDArray[np.uint8] | None,
-        places: Words | None = None,
+        positions: Words | None = None,
         identities: Ids | None = None,
     ) -> int:
         """Append `count` steps, and return the first one's id, or -1 if the caller must try again.
 
-        `envs` has the stream of each step, and is None if all are of the first. `jumps` marks the steps that
-        must begin an episode. Only a copy passes `places` and `identities`, which hold the steps' positions
-        in their episodes and their identities in the task that they come from.
+        `envs` has the stream of each step, and is None if all are in stream 0. `jumps` marks the steps that
+        must begin an episode. Only a copy passes `positions` and `identities`, which hold the steps'
+        positions in their episodes and their identities in the task that they come from.
         """
         if log.appender is None:
             return -1
         paths = log.values.encoded
         if not paths:
             return log.appender.append(
-                self.tails, nest(values.items()), count, envs, jumps, (), None, places, identities
+                self.tails, nest(values.items()), count, envs, jumps, (), None, positions, identities
             )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
         lineage = system.lineage()
@@ -71,18 +72,19 @@ class WriterStreams:
         stored = checksummed_values(values, encoded.values())
         digests = np.zeros(count, np.uint32)
         crcs = {path: row_crcs(stored[path]) for path in paths}
-        for path, crc in crcs.items():
+        for path, crc in crcs.items():  # A field's factor is its weight. The kernel adds the plain fields.
             digests += crc * np.uint32(log.values.kinds[path].factor)
         fingerprints = log.jump_detector.fingerprints(values, stored, crcs)
         rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
-        for each in encoded.values():
-            rows |= each.rows
-        packs = tuple(each.pack for each in encoded.values() if each.pack is not None)
+        for encoding in encoded.values():
+            rows |= encoding.rows
+        packs = tuple(encoding.pack for encoding in encoded.values() if encoding.pack is not None)
         nested = nest(rows.items())
         first = log.appender.append(
-            self.tails, nested, count, envs, jumps, packs, digests, places, identities, fingerprints
+            self.tails, nested, count, envs, jumps, packs, digests, positions, identities, fingerprints
         )
-        # After a failure the encoders start afresh, in case other writers have pushed a frame out of reach.
+        # After a failure the encoders start afresh. Other writers may have appended so much that a remembered
+        # frame now lies further back than a step may refer to.
         self._memory = {lineage: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}
         return first
 
@@ -142,7 +144,7 @@ def update_priorities(log: TaskLog, ids: Ids, priorities: NDArray[np.float64], w
 
 
 def require_issued(log: TaskLog, ids: Ids) -> None:
-    """Raise if an id has never been given to a step. An evicted id passes, since it is only late."""
+    """Raise if an id has never been given to a step. An evicted id passes, and so does -1."""
     stop = log.bounds()[1]
     id = core.first_outside(ids, -1, stop)
     if id is not None:

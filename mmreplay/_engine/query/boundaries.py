@@ -43,7 +43,7 @@ def order_by_episode(log: TaskLog, step_set: StepSet | None) -> EpisodeOrder:
     """Sort the steps of the set, or with None all stored steps, so that each episode's are together."""
     step_set, start, stop = steps_at_one_moment(log, step_set)
     parts = []
-    for first, last, mask in step_set_blocks(step_set, start, stop, 64):
+    for first, last, mask in step_set_blocks(step_set, start, stop, row_bytes=64):
         kept = slice(None) if mask is None else mask
         links = log.link_rows(first, last)
         ends = links.ends(log.forward_words(first, last))
@@ -59,6 +59,7 @@ def order_by_episode(log: TaskLog, step_set: StepSet | None) -> EpisodeOrder:
     stops = np.append(stops, len(order))
     has_ended = ends[order[stops - 1]]
     is_whole = has_ended & (positions[order[np.append(0, stops[:-1])]] == 0)
+    # The count includes the last step itself, so it is 2 if that step's episode goes on.
     _, steps_from_last = log.links.after(ids[order[-1:]], 2, cross=False)
     is_finished = bool(has_ended[-1] or (step_set is not None and steps_from_last[0] > 1))
     return EpisodeOrder(ids[order], stops, first_ids[stops - 1], is_finished, is_whole)
@@ -67,7 +68,11 @@ def order_by_episode(log: TaskLog, step_set: StepSet | None) -> EpisodeOrder:
 def describe_moved_boundary(
     log: TaskLog, before: Roles, after: Roles, checks_jumps: bool = True
 ) -> str | None:
-    """Return a phrase on one boundary that would move with the new roles, or None if none would."""
+    """Describe one episode boundary that would move if the roles changed from `before` to `after`.
+
+    The phrase is for an error message. Return None if no boundary would move. Without `checks_jumps`, only
+    the flags are looked at.
+    """
     start, stop = log.bounds()
     if start == stop:
         return None
@@ -100,7 +105,7 @@ def stored_ends(log: TaskLog, ids: Ids) -> Mask:
 
 
 def describe_uncut_jump(log: TaskLog, detector: JumpDetector, ids: Ids) -> str | None:
-    """Return a phrase on the first of these steps that is a jump inside its episode, or else None."""
+    """Describe the first of these steps that is a jump inside its episode, or return None if none is."""
     before = log.links.before(ids, 1)[:, 0]
     ids, before = ids[before >= 0], before[before >= 0]
     jumps = ids[detector.stored_jumps(log.take_as_stored, before, ids)]
@@ -112,7 +117,7 @@ def describe_uncut_jump(log: TaskLog, detector: JumpDetector, ids: Ids) -> str |
 
 
 def require_no_jumps(run_read: Callable[..., Any], order: EpisodeOrder) -> None:
-    """Compare each step's `obs` with the `next_obs` before it in its episode, unless jumps are allowed.
+    """Raise `AmbiguityError` if one of the steps is a jump inside its episode, unless jumps are allowed.
 
     `run_read(function, *arguments)` calls the function on the task's log, and retries after a `StaleRead`.
     """
@@ -129,7 +134,7 @@ def require_no_jumps(run_read: Callable[..., Any], order: EpisodeOrder) -> None:
 
 def _check_next_block(log: TaskLog, ids: Ids, done: int) -> int:
     """Check a block of the steps from `ids[done]` on, and return how many of the ids are done then."""
-    done = max(done, int(ids.searchsorted(log.bounds()[0])))  # The caller will miss the evicted ones.
+    done = max(done, int(ids.searchsorted(log.bounds()[0])))  # Evicted steps are skipped.
     if done == len(ids):
         return done
     _, block_stop = next(log.blocks(int(ids[done]), int(ids[-1]) + 1))
@@ -144,7 +149,7 @@ def _check_next_block(log: TaskLog, ids: Ids, done: int) -> int:
 
 
 def unflagged_jumps(log: TaskLog, ids: Ids) -> Ids:
-    """Return the stored steps that do not go on from the one before in their stream, which ended no episode.
+    """Return those of the steps that are jumps, although the step before them did not end its episode.
 
     The ids must ascend. A task that allows jumps has none to report.
     """
@@ -156,5 +161,5 @@ def unflagged_jumps(log: TaskLog, ids: Ids) -> Ids:
     ids, before = ids[before >= start], before[before >= start]
     goes_on = ~stored_ends(log, before)
     ids, before = ids[goes_on], before[goes_on]
-    found: Ids = ids[log.jump_detector.stored_jumps(log.take_as_stored, before, ids)]
-    return found
+    jumps: Ids = ids[log.jump_detector.stored_jumps(log.take_as_stored, before, ids)]
+    return jumps

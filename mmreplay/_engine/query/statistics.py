@@ -38,15 +38,15 @@ def field_statistics(
     if not numeric_paths:
         form = log.fields[paths[0]].form
         raise ArgumentError(f"{format_path(paths[0])} is {form.name}, and has no statistics")
-    found = {}
+    by_path = {}
     for path in numeric_paths:
         form = log.fields[path].form
         if quantiles is not None and not form.has_fixed_shape:
             raise ArgumentError(f"{format_path(path)} is {form.name}, and has no quantiles")
-        found[path] = _moments(log, step_set, path, start, stop)
+        by_path[path] = _moments(log, step_set, path, start, stop)
         if quantiles is not None:
-            found[path] |= _quantiles(log, step_set, path, quantiles, start, stop)
-    return found.get(prefix) or nest((path[len(prefix) :], own) for path, own in found.items())
+            by_path[path] |= _quantiles(log, step_set, path, quantiles, start, stop)
+    return by_path.get(prefix) or nest((path[len(prefix) :], stats) for path, stats in by_path.items())
 
 
 def _quantiles(
@@ -63,12 +63,13 @@ def _quantiles(
         positions = np.minimum(drawn, count - 1).astype(np.int64)
     rows = log.take(path, start + positions if step_set is None else step_set.at(positions, start, stop))
     columns = rows.reshape(size, -1)
-    found = np.empty((*quantiles.shape, columns.shape[1]))
+    values = np.empty((*quantiles.shape, columns.shape[1]))
     with np.errstate(invalid="ignore", over="ignore"):
         for first, last in blocks(0, columns.shape[1], 8 * size):
-            found[..., first:last] = np.quantile(columns[:, first:last].astype(float), quantiles, axis=0)
+            values[..., first:last] = np.quantile(columns[:, first:last].astype(float), quantiles, axis=0)
+    # Hoeffding's bound on how far a sampled quantile's rank is off, as a share of all rows.
     error = 0.0 if size == count else math.sqrt(math.log(2 / _RISK) / (2 * size)) + 1 / size
-    return {"quantiles": found.reshape(quantiles.shape + field.shape), "quantile_error": error}
+    return {"quantiles": values.reshape(quantiles.shape + field.shape), "quantile_error": error}
 
 
 def _moments(log: TaskLog, step_set: StepSet | None, path: Path, start: int, stop: int) -> dict[str, Any]:

@@ -131,9 +131,9 @@ class DamagedBuffer:
             return folders
 
     def _record_or_spare(self, folder: str) -> TaskRecord | None:
-        """Return a task's record.
+        """Return a task's record, or None if it is lost.
 
-        If that is damaged, return its spare, brought up to date as far as can be.
+        If the record is damaged, return the spare copy of it, brought up to date as far as possible.
         """
         if record := self._record(f"{folder}/{ZARR_JSON}"):
             return record
@@ -155,6 +155,7 @@ class DamagedBuffer:
             return None
 
     def _read(self, name: str) -> bytes:
+        """Return a document's content, which is empty if the file is missing or cannot be read."""
         try:
             return self._directory.read(name, MAX_DOCUMENT_BYTES) or b""
         except StorageError:
@@ -211,7 +212,7 @@ class DamagedBuffer:
         return start, max(stop, start)
 
     def _live_stop(self, record: TaskRecord) -> int:
-        """Return the `stop` of the task's live cursor. If that cannot be read, any id may have been used."""
+        """Return the `stop` of the task's live cursor. If that cannot be read, return the largest id."""
         with suppress(StorageError):
             locks = core.LockFile(self._directory, None, writable=False)
             cursor = core.Cursor(locks, cursor_name(record.id), writable=False)
@@ -243,7 +244,7 @@ class DamagedBuffer:
         return range(chunk * array.chunk_rows + whole_rows, (chunk + 1) * array.chunk_rows)
 
     def _report_lost_values(self, record: TaskRecord, array: ArraySpec, chunk: int, rows: range) -> None:
-        """Report the committed steps among those that have lost their rows of a mutable array."""
+        """Report that the steps `rows` have lost their values in a mutable array, if they were committed."""
         if steps := range(max(rows.start, record.start), min(rows.stop, record.stop)):
             is_checksums = record.layout and array == record.layout.mutable_checksums
             effect = "mutable values unchecked" if is_checksums else "these values reset"
@@ -251,7 +252,7 @@ class DamagedBuffer:
             self.losses.append(Damage(record.name, f"kept, but with {effect}", files, steps))
 
     def find_intact_steps(self, record: TaskRecord, log: TaskLog, advance: Callable[[int], None]) -> Mask:
-        """Return which rows to keep of a log from `open_log`.
+        """Return which rows of a log from `open_log` to keep, and add lost and reset steps to `losses`.
 
         After each block, `advance` is called with the number of steps that were checked.
         """
@@ -296,7 +297,7 @@ class _SalvagedValues(MutableValues):
 
 
 def _check_rows(log: TaskLog, start: int, stop: int) -> Mask:
-    """Return whether each row matches its checksum. Find those that the disk cannot read by halving."""
+    """Return whether each row matches its checksum. After a read error, halve the range to find the row."""
     try:
         return log.check(start, stop)
     except StorageError:
@@ -351,7 +352,7 @@ def _create_task(
     root = store.root
 
     def create() -> int:
-        # Ids are kept, since programs use them as labels.
+        # A task keeps its id, since programs use that to tell tasks apart.
         catalog = root.catalog()
         catalog = replace(catalog, next_task_id=max(record.id, catalog.next_task_id))
         root.replace({ZARR_JSON: catalog.encode()})
@@ -379,7 +380,10 @@ def _copy_steps(
     advance: Callable[[int], None],
     new_episodes: bool,
 ) -> None:
-    """Append the intact steps with their labels and priorities. `intact` covers the whole of `old`."""
+    """Append the intact steps with their labels and priorities. `intact` covers the whole of `old`.
+
+    With `new_episodes`, the episodes are formed anew by the destination's roles, `ends` and `jumps`.
+    """
     steps = StepsToCopy.of_intact(old, intact)
     rebuilder = EpisodeRebuilder(old, steps, dest.log().semantics) if new_episodes else None
     with closing(StepCopier(dest)) as copier:
@@ -392,7 +396,8 @@ def _copy_steps(
 def _copy_priorities(old: TaskLog, ids: Ids, new: TaskLog, first_id: int) -> None:
     """Copy the priorities of the steps `ids` to their copies, which begin at `first_id`.
 
-    Priorities have no checksum. Where the stored value cannot be a priority, the copy keeps the largest.
+    Priorities have no checksum. Where the stored value cannot be a priority, the copy keeps the largest
+    priority, which every new step gets.
     """
     if old.known_layout.priorities and new.known_layout.priorities:
         masses = old.columns.take(old.known_layout.priorities, ids)
@@ -443,7 +448,7 @@ class EpisodeRebuilder:
             ids = block.ids[is_linked]
             begins |= self._jump_detector.stored_jumps(self._log.take_as_stored, predecessors, ids)
         positions = block.positions.copy()
-        # Any position but 0 will do for a step that continues an episode, since the append counts those.
+        # Any position but 0 will do for a step that continues an episode, since the append numbers it.
         positions[is_linked] = ~begins
         identities = block.identities.copy()
         identities[:, 0] = self._identities(block, is_linked & (positions == 0), is_linked & (positions > 0))

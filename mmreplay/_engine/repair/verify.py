@@ -22,6 +22,7 @@ from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.retries import StaleRead, attempts
 from mmreplay.errors import DamagedError, FormatError, StorageError, UnknownTaskError
 
+# In a `Damage`, the names of the files follow this text.
 _TORN = "mutable values do not match their checksum (one update of all mutable fields mends that) in one of"
 _BAD_DOCUMENT = "missing or altered metadata"
 # A longer run of missing chunks is one finding, since an altered cursor could claim billions of them.
@@ -83,7 +84,7 @@ def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[
 
 
 def _log_to_check(store: BufferStore, record: TaskRecord) -> TaskLog:
-    """Return the task's live log if its cursor can be trusted, or else one of all that the record claims."""
+    """Return the task's live log if its cursor can be trusted, or else a log of all committed steps."""
     stop = record.stop
     with suppress(DamagedError):
         log = store.log(record.name, record.id)
@@ -112,17 +113,18 @@ def _check_documents(root: BufferDirectory, log: TaskLog, record: TaskRecord) ->
 def _has_document(root: BufferDirectory, name: str, wanted: dict[str, Any]) -> bool:
     """Return whether the file says all that `wanted` does. It may have further keys and attributes."""
     try:
-        found = json.loads(root.read(name))
+        stored = json.loads(root.read(name))
         # Shapes are committed before the record, so they may be ahead of it.
-        if "shape" in wanted and type(found["shape"][0]) is int:
-            wanted["shape"][0] = max(wanted["shape"][0], found["shape"][0])
-        has_keys = all(found[key] == value for key, value in wanted.items() if key != "attributes")
-        return has_keys and wanted["attributes"].items() <= found["attributes"].items()
+        if "shape" in wanted and type(stored["shape"][0]) is int:
+            wanted["shape"][0] = max(wanted["shape"][0], stored["shape"][0])
+        has_keys = all(stored[key] == value for key, value in wanted.items() if key != "attributes")
+        return has_keys and wanted["attributes"].items() <= stored["attributes"].items()
     except (*MALFORMED, StorageError):
         return False
 
 
 def _check_metadata(root: BufferDirectory, record: TaskRecord) -> Iterator[Damage]:
+    """Yield a finding for each metadata journal that cannot be read, or is shorter than its header says."""
     for reader in metadata_readers_of(root.directory, record):
         try:
             snapshot = reader.snapshot()

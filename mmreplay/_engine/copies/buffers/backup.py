@@ -1,8 +1,11 @@
 """Making a backup: send the pieces that are missing, then the manifest, then remove what is no longer needed.
 
-A piece's size is a sixteenth to a thirty-second of its offset in its array. So the pieces are few, and the
-last one, which is sent again when it has grown, is a small share of the whole. The digests of chunks that
-will not change are remembered in the buffer, so that the next backup need not read those chunks.
+A *piece* is a run of a file's bytes, and is named by its SHA-256 *digest*. The *manifest* lists the pieces of
+each file.
+
+Within limits, a piece's size is a sixteenth to a thirty-second of its offset in its array. So the pieces are
+few, and the last one, which is sent again when it has grown, is a small share of the whole. The digests of
+chunks that will not change are remembered in the buffer, so that the next backup need not read those chunks.
 
 Backups of one buffer may overlap. They send their pieces side by side, and take turns to finish.
 """
@@ -81,8 +84,8 @@ def make_backup(
         upload = _Upload(root, captured, repository)
         upload.send_missing(progress)
         results: list[Backup] = []
-        # It finishes in another thread. A signal handler that backs up then never waits for a lock which the
-        # code that it has interrupted holds.
+        # Finishing takes a lock, so it runs in another thread. Otherwise a signal handler that makes a backup
+        # could wait forever for the lock that its own, interrupted thread holds.
         finish = partial(upload.finish, keep)
         run_in_threads(finish, [newest_before], lambda _, result: results.append(result))
         return results[0]
@@ -96,7 +99,8 @@ def _claim(repository: BackupRepository, buffer_uid: str) -> int:
     numbers = repository.numbers()
     owner = repository.owner()
     last_uid = next((manifest.buffer_uid for manifest in _newest(repository, numbers, 1).values()), owner)
-    # What another buffer's first backup has left, if it never ended, may be taken over.
+    # Another buffer's backups are refused, and so are objects with no owner. An owner that has no manifest
+    # never finished its first backup, so what it has left may be taken over.
     if last_uid != buffer_uid and (numbers or (owner is None and repository.objects())):
         raise ArgumentError(
             f"{repository.name} holds the backups of another buffer, which this one would displace; restore "
@@ -139,7 +143,8 @@ class _Upload:
         self._total_bytes = sum(file.used_bytes for file in captured.files)
         self._sent: set[Piece] = set()
         self._digests: dict[_PieceLocation, str] = {}
-        # A file that is shared with the buffer is final. Its digests hold while its stamp is the same.
+        # A file that is hard-linked to the buffer's will not change. Its *stamp* is its name, inode, size and
+        # time, and its digests stay valid for as long as the stamp is the same.
         self._stamps: dict[str, str] = {}
         remembered = self._load_digests()
         for name, locations in self._locations.items():
@@ -200,7 +205,7 @@ class _Upload:
             earlier = _newest(repository, numbers, max(keep - 1, 1))
             for number, other in earlier.items():
                 if number > newest_before and other.taken_ns > self._captured.taken_ns:
-                    # A backup that holds more has overtaken this one.
+                    # A backup of a later moment has finished first, so it stands in for this one.
                     return self._result(number, manifest_bytes=0)
             # Another backup may have removed some of the pieces meanwhile, since no manifest named them yet.
             present = self.send_missing(lambda *_: None)
@@ -211,7 +216,7 @@ class _Upload:
             # Where backups cannot take turns, others may have appeared by now. They are kept.
             later = [other for other in repository.numbers() if other not in (*numbers, number)]
             kept |= _newest(repository, later, keep)
-            needed = {digest for each in (manifest, *kept.values()) for digest, _ in each.pieces}
+            needed = {digest for backup in (manifest, *kept.values()) for digest, _ in backup.pieces}
             repository.remove(set(numbers) - kept.keys(), {digest for digest, _ in present} - needed)
             if self._root.writable:
                 self._save_digests()

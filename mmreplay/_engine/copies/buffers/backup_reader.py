@@ -28,7 +28,7 @@ from mmreplay._util import system
 from mmreplay._util.arguments import checked_path, whole_number
 from mmreplay.errors import ArgumentError, ClosedError, DamagedError, NotFoundError, StorageError
 
-_LOCK, _CROWDED = "lock", "crowded"
+_LOCK, _CROWDED = "lock", "crowded"  # The names of two files in the cache. See `DownloadCache`.
 _ROOM_BYTE = 0  # This byte of the lock file is for making room. Each file has another, for its download.
 DEFAULT_CACHE_BYTES = 20 << 30
 
@@ -74,17 +74,14 @@ class DownloadCache:
         with staging.system_calls(self.path):
             fd = _open_and_hold(path, size_bytes)
             if fd is None:
-                with self._lock(1 + int(name[:14], 16)):
+                with self._lock(1 + int(name[:14], 16)):  # The byte for this file comes after `_ROOM_BYTE`.
                     fd = _open_and_hold(path, size_bytes)  # Another process may have downloaded it meanwhile.
                     if fd is None:
                         fd = self._add(path, size_bytes, sum(size for _, size in pieces), download)
             return fd
 
     def free_space(self) -> None:
-        """Unmap this handle's files if another has asked for that.
-
-        Shrink the cache if a call overfilled it.
-        """
+        """Unmap this handle's files if another handle has asked for that, and shrink an overfull cache."""
         crowded_ns = self._read_crowded_ns()
         if crowded_ns != self._crowded_ns:
             self._crowded_ns = crowded_ns
@@ -95,7 +92,10 @@ class DownloadCache:
                 self._is_over_size = not self._make_room(0)
 
     def _make_folder(self) -> bool:
-        """Make sure of a folder that only this user can enter, and return whether it is new."""
+        """Create the folder if need be, and close it to other users. Return whether it is new.
+
+        Raise `StorageError` if it belongs to another user.
+        """
         is_new = not os.path.lexists(self.path)
         if is_new:
             staging.make_directories(os.path.dirname(self.path))
@@ -133,7 +133,10 @@ class DownloadCache:
             yield
 
     def _add(self, path: str, size_bytes: int, used_bytes: int, download: Callable[[int], None]) -> int:
-        """Download a file under a temporary name, rename it to `path`, and return its descriptor."""
+        """Download a file under a temporary name, rename it to `path`, and return its descriptor.
+
+        Only its first `used_bytes` take space. The rest of its `size_bytes` is a hole.
+        """
         # The name is random, since the lock keeps nobody out once the folder has been deleted.
         unfinished = f"{path}.{os.urandom(8).hex()}"
         fd = -1
@@ -177,7 +180,7 @@ class DownloadCache:
                 try:
                     os.remove(path)
                 finally:
-                    system.unlock(file.fileno())  # A child that was forked just now would keep it.
+                    system.unlock(file.fileno())  # A child that was just forked would keep the lock.
                 excess -= size
                 has_deleted = True
         if has_deleted and not system.MAPS_KEEP_LOCKS:
@@ -186,7 +189,7 @@ class DownloadCache:
 
 
 def _is_cached(entry: os.DirEntry[str]) -> bool:
-    """Return whether it is a cached file, whole or still being downloaded."""
+    """Return whether the entry is a cached file, whole or still being downloaded."""
     return bool(DIGEST.fullmatch(entry.name.partition(".")[0])) and entry.is_file(follow_symlinks=False)
 
 
@@ -201,7 +204,7 @@ def _open_and_hold(path: str, size_bytes: int) -> int | None:
         return None
     system.lock_shared(fd)
     with suppress(OSError):
-        os.utime(fd)
+        os.utime(fd)  # `_make_room` goes by this time.
     return fd
 
 
@@ -285,8 +288,8 @@ class _BackupFiles(core.Directory):
         self._number = number
         self._files = manifest.files
         self._cache = cache
-        # Its attribute `failure` is what `open_chunk` has met in this thread. The kernel passes over a
-        # failure while it looks ahead, so the error is kept here until the kernel asks for it.
+        # `_thread.failure` is the error that `open_chunk` has met in this thread. The kernel ignores a
+        # failure while it looks ahead, so the error is kept here until the kernel calls `failure`.
         self._thread = threading.local()
         self._folders: dict[str, set[str]] = {}  # The names in each folder.
         for name in self._files:

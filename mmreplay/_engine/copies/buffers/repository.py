@@ -21,12 +21,12 @@ from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util.classes import Closing
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
-OWNER = "owner"
-_NEWEST = "newest"
-_NUMBERS_TO_TRY = 64
+OWNER = "owner"  # The file with the uid of the buffer that backs up here.
+_NEWEST = "newest"  # The file with the number of the newest backup.
+_NUMBERS_TO_TRY = 64  # If there is neither a listing nor that file, the numbers below this are tried.
 
 _MANIFEST = re.compile(r"(\d{12})\.json", re.ASCII)
-_UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")
+_UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")  # The names that `_write_aside_and_move` writes to.
 
 
 class BackupRepository(Closing):
@@ -43,7 +43,8 @@ class BackupRepository(Closing):
         self.name = files.name
         self.threads = files.threads
         self.local_path = os.path.realpath(files.root) if files.is_local else None
-        # There, a write begins by emptying the file, which an overlapping backup may have finished and named.
+        # On a local disk or a file server, a plain write begins by emptying the file. That would damage an
+        # object which an overlapping backup has finished, and has named in its manifest.
         self._writes_in_place = files.is_local or files.is_server
 
     def close(self) -> None:
@@ -73,7 +74,7 @@ class BackupRepository(Closing):
         return {(name, size) for name, size in self._list("objects").items() if DIGEST.fullmatch(name)}
 
     def put(self, digest: str, content: bytes) -> None:
-        """Store an object. One that is cut short does no harm, since an object counts only with its size."""
+        """Store an object. One that is cut short does no harm, since a wrong size counts as missing."""
         write = self._write_atomically if self._writes_in_place else self._write
         write(f"objects/{digest}", content)
 
@@ -110,7 +111,7 @@ class BackupRepository(Closing):
         try:
             guesses = [int(self._read(_NEWEST))]
         except (NotFoundError, ValueError):
-            guesses = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 left no such file.
+            guesses = list(range(1, _NUMBERS_TO_TRY)) if self.owner() else []  # Release 1 had no `newest`.
         numbers = [number for number in guesses if self._has_manifest(number)]
         # The file `newest` may be behind. A bucket that cannot be listed denies access to missing files.
         with _ignore_access_denied():
@@ -128,7 +129,7 @@ class BackupRepository(Closing):
     def find_manifest(self, number: int | None) -> tuple[int, Manifest]:
         """Return the number and the manifest of that backup, or with None of the newest.
 
-        An older backup never stands in for a damaged one.
+        Raise `NotFoundError` if there is no such backup. An older backup never stands in for a damaged one.
         """
         if number is not None:
             with suppress(NotFoundError):
@@ -145,7 +146,7 @@ class BackupRepository(Closing):
     def publish(self, manifest: Manifest) -> int:
         """Make the objects durable, and then store the manifest under the next number. Return that number.
 
-        The manifest is taken back if one of its pieces is missing.
+        If one of its pieces is missing, remove the manifest again and raise `StorageError`.
         """
         number = max(self.numbers(), default=0) + 1
         self._sync("objects")

@@ -60,13 +60,13 @@ def restore_backup(
 
 
 def _require_whole(store: BufferStore) -> None:
-    """Refuse a snapshot that has lost steps or metadata. Merely opening it would work round the loss."""
+    """Refuse a snapshot that has lost steps or metadata. Merely opening it would hide the loss."""
     for name, task_id in store.root.catalog().task_ids.items():
         record = store.root.record(name, task_id)
         with warnings.catch_warnings(action="ignore", category=StorageWarning):
             log = store.log(name, task_id)
         for reader in log.metadata_in_use():
-            reader.now()
+            reader.now()  # This raises an error if the metadata is damaged.
         start, stop = log.bounds()
         if log.distrusted_cursor is not None and (stop < record.stop or start > record.oldest_id(stop)):
             raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
@@ -145,7 +145,7 @@ def _require_only_a_buffer(path: str) -> None:
         root = BufferDirectory(path, "r")
     except NotFoundError:
         return  # The directory is empty.
-    except DamagedError:
+    except DamagedError:  # With the catalog lost, a task is recognised by its index or its record, below.
         ours = {RUNTIME, ZARR_JSON} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
     else:
         with closing(root):

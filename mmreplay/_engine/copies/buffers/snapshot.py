@@ -4,12 +4,13 @@ A capture is a hidden folder. Every needed chunk is first *pinned* there by a ha
 time and keeps it from eviction. The chunks that the capture cannot share with the buffer are then *detached*,
 which replaces their links by copies:
 
-- The mutable chunks and each array's last may still change. Their copies have the rows below `stop`. So the
-  capture shares with the buffer only files that neither will write to.
+- Mutable chunks, and the last chunk of each array, may still change. Their copies have the rows below `stop`.
+  So the capture shares with the buffer only files that neither will write to.
 - A task deletes only whole chunks, so its oldest ones hold evicted steps. Their copies have zeros in place of
   those. All other bytes keep their offsets, so that a backup sends again only the pieces that have changed.
 
-Throughout, `path` is the folder of the capture.
+Throughout, `path` is the folder of the capture. An array has `lanes` if its chunks are packs, and their
+number is how many values one step can have in a pack.
 """
 
 import os
@@ -46,7 +47,8 @@ from mmreplay.errors import DamagedError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
 
-_ATTEMPTS = 20
+_ATTEMPTS = 20  # How often a reader tries to pin a task that changes under it.
+# The errors by which a file system says that it cannot make this hard link.
 _NO_HARD_LINKS = (EXDEV, EPERM, EMLINK, EROFS, ENOTSUP, EOPNOTSUPP, ENOSYS)
 _BLOCK_BYTES = 4 << 20
 _ABSENT = -1  # The offset and size, in a pack's index, of a value that the pack does not have.
@@ -62,10 +64,10 @@ _ByteRange = tuple[int, int]
 class CapturedFile:
     """One file of a capture."""
 
-    name: str  # It is relative to the buffer's root.
+    name: str  # The name is relative to the buffer's root.
     size_bytes: int
-    used_bytes: int  # Only zeros follow these.
-    earlier_bytes: int = 0  # This is roughly what its array's earlier chunks hold, evicted ones included.
+    used_bytes: int  # After this many bytes, the file has only zeros.
+    earlier_bytes: int = 0  # The rough size of its array's earlier chunks, evicted ones included.
 
 
 @dataclass
@@ -98,7 +100,7 @@ class _PinnedChunk:
 
     @property
     def has_mutable_values(self) -> bool:
-        """Whether `update` writes to the chunk, so that it is for `_copy_mutable_values` to copy."""
+        """Whether `update` writes to the chunk. Only `_copy_mutable_values` may copy such a chunk."""
         return self.record.start < self.record.stop and self.array in self.record.mutable_arrays
 
 
@@ -125,7 +127,7 @@ class _PinnedTask(NamedTuple):
 def capture(
     store: BufferStore, rng_state: str | None, beside: str, progress: Progress
 ) -> Iterator[CapturedBuffer]:
-    """Yield a capture of the buffer, and delete afterwards whatever of it has not been moved away.
+    """Yield a capture of the buffer, and delete it afterwards unless the caller has moved it away.
 
     A store that writes commits first, and puts the folder inside the buffer. One that only reads puts it into
     the directory `beside`.
@@ -189,7 +191,7 @@ def _pin_live_task(store: BufferStore, name: str, task_id: int, path: str, progr
         # The metadata is read before the bounds. Later on, it may lack the episodes that were evicted since.
         metadata = _read_metadata(log, committed)
         start, stop = log.bounds()
-        stop = max(stop, committed.stop)  # A splice commits before it publishes.
+        stop = max(stop, committed.stop)  # `splice` moves the record before it moves the live cursor.
         record = replace(committed, start=start, stop=stop, synced=stop, capacity=log.capacity)
         try:
             # Only synced rows are final. After a power cut, the buffer may write other rows in their place.
@@ -315,12 +317,12 @@ def _detach_chunk(path: str, chunk: _PinnedChunk, frames_in_use: Ids | None) -> 
     file_bytes = os.stat(file).st_size
     if size_bytes > file_bytes:
         raise wrong_size(chunk.name)
-    if record.layout and array == record.layout.forward:
+    if record.layout and array == record.layout.forward:  # No word may lead to a step that is not captured.
         words = np.frombuffer(_read(file, 0, used_bytes), np.uint32)
         words = cut_forward_words(words, chunk.first_id, record.stop)
         words[:evicted_rows] = 0
         head, ranges = words.tobytes(), []
-    if chunk.is_final and not evicted_rows:
+    if chunk.is_final and not evicted_rows:  # The pinned file stays as it is.
         size_bytes = used_bytes = file_bytes
     elif not chunk.has_mutable_values:
         with open(file, "rb") as source:
@@ -365,10 +367,12 @@ def _read(file: str, offset: int, size_bytes: int) -> bytes:
 def _find_frames_in_use(path: str, record: TaskRecord) -> dict[ArraySpec, Ids]:
     """Return, for each array of frames, the frames of evicted steps that stored steps still refer to."""
     in_use = {}
+    # `sharers` groups the fields by the array that holds their values. A deduplicated field keeps its frames
+    # in `data`, and its references to them in `array`. For any other field, the two are the same.
     for fields in record.layout.sharers if record.layout else ():
         frames = fields[0].data
         if frames != fields[0].array:
-            # Later steps cannot reach back to an evicted one.
+            # Only the first `rows_kept_behind` stored steps can refer to a frame of an evicted step.
             stop = min(record.stop, record.start + frames.rows_kept_behind)
             parts = [_read_references(path, stored.array, record.start, stop) for stored in fields]
             references = np.concatenate(parts)
@@ -389,9 +393,9 @@ def _read_references(path: str, array: ArraySpec, start: int, stop: int) -> Ids:
 
 
 def _stored_index(file: str, chunk: _PinnedChunk, frames_in_use: Ids | None) -> Array:
-    """Return a pack's offsets and sizes up to `stop`.
+    """Return the (offset, size) of each of a pack's values, for the steps below `stop`.
 
-    Evicted steps' values are absent, unless they are in use.
+    The values of evicted steps are marked `_ABSENT`, unless they are among `frames_in_use`.
     """
     lanes = chunk.array.lanes
     index = np.frombuffer(_read(file, 0, chunk.rows * lanes * EXTENT_BYTES), np.int64).reshape(-1, 2).copy()
@@ -455,6 +459,7 @@ def _copy_mutable_rows(root: BufferDirectory, old: TaskLog, new: TaskLog, renews
     step_bytes = LINKS.row_bytes + sum(array.field.row_bytes for array in layout.mutable_arrays)
     for first, last in blocks(*old.bounds(), step_bytes):
         rows = mutable.read_all(first, last)
+        # A dead updater's work is not finished for evicted steps, so those below this id may be half updated.
         abandoned = min(mutable.journal.abandoned_below(), last)
         if first < abandoned and not mutable.check(first, abandoned).all():
             raise StorageError(f"an updater of task {old.name!r} died while the task was copied; try again")

@@ -1,7 +1,7 @@
 """Appending blocks of another task's steps to a destination.
 
 A step keeps its stream, its position, its identity, and whether it ends its episode. The append stores all of
-those with the step, so no kill can part them. The labels of a block are written just before its steps.
+those with the step, so no crash can part them. The labels of a block are written just before its steps.
 
 Where the step before was left out, a step begins a new stream but keeps its position. What follows a gap is
 therefore the remnant of an episode, as after an eviction, and never a whole one.
@@ -39,7 +39,7 @@ from mmreplay.errors import ArgumentError, Error, StorageError
 WriteAttempt = Callable[[TaskLog], int]
 """One try at a write to the destination's log.
 
-A negative result says that it did nothing, and needs another.
+A negative result says that nothing was written, and that the caller must try again.
 """
 BlockLabels = Callable[[int], dict[str, Label]]
 """Returns the labels of a block of steps, given the id that its first step will get."""
@@ -47,7 +47,7 @@ BlockLabels = Callable[[int], dict[str, Label]]
 
 _Attrs = dict[str, Any]
 
-_ROWS_AT_ONCE = 1 << 16
+_ROWS_AT_ONCE = 1 << 16  # How many steps `leave_out_copied` looks up together.
 _HIDDEN_CURSOR = f"{RUNTIME}/splicing"
 
 
@@ -80,7 +80,7 @@ class ExclusiveDestination:
     def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
         if labels is not None:
             self.change(metadata_writer.set_labels, labels(self.log().bounds()[1]))
-        # An append fails if it refers to a frame beyond the task's reach. A second try stores it anew.
+        # An append fails if it refers to a deduplicated frame too far back. A second try stores that anew.
         for _ in attempts():
             result = attempt(self.log())
             if result >= 0:
@@ -92,7 +92,7 @@ def append_with_labels(root: BufferDirectory, log: TaskLog, append: WriteAttempt
     """Store steps and their labels in a task that others write to, and return what `append` does.
 
     It needs the metadata lock. The other writers are paused, so the ids that the steps will get are known,
-    and the labels are written first. After a failure or a death, the task's revision stays odd. Whoever
+    and the labels are written first. After a failure or a crash, the task's revision stays odd. Whoever
     attaches next then forgets the labels of the steps that did not come, before any of their ids is given
     out.
     """
@@ -114,7 +114,8 @@ def append_with_labels(root: BufferDirectory, log: TaskLog, append: WriteAttempt
 def adopt_settings(dest: Destination, source: TaskLog, scan_source: LogAccess) -> None:
     """Give a new task the source's fields, roles, `ends` and `jumps`.
 
-    Refuse one that would form other episodes.
+    A task that has fields already keeps its own settings. Either way, raise `ArgumentError` if the task's
+    settings would divide the source's steps into other episodes.
     """
 
     def require_same_episodes(log: TaskLog, semantics: TaskSemantics) -> None:
@@ -138,7 +139,7 @@ def adopt_settings(dest: Destination, source: TaskLog, scan_source: LogAccess) -
 def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
     """Make the source's labels known, even those that no copied episode has.
 
-    An unset bool then stays false.
+    A filter on such a label then works on the copy too, and a bool label that was never set reads as false.
     """
     known = dest.log().labels.now()
     new = {name: Label.empty(label.dtype) for name, label in labels.items() if name not in known}
@@ -167,7 +168,10 @@ class OpenChains:
         self.last_ids = self.values = NO_IDS
 
     def carry_over(self, block: StepBlock, values: Ids) -> None:
-        """Forget the chains that the block continues, and add those it leaves open, with these values."""
+        """Forget the chains that the block continues, and add those that it leaves open.
+
+        `values` has a value for each step of the block. An open chain gets that of its last step.
+        """
         ids = np.concatenate([self.last_ids, block.ids[block.is_continued]])
         values = np.concatenate([self.values, values[block.is_continued]])
         rows, is_found = find(ids, block.predecessors)
@@ -266,9 +270,10 @@ class StepCopier:
         return np.flatnonzero(~self._mask(self._open.values))[:count]
 
     def _resume_streams(self, streams: Ids, last_ids: Ids) -> Mask:
-        """Have free streams go on from steps of the destination, and return which of them do.
+        """Have each free stream go on from its step in `last_ids`, and return which of the streams do.
 
-        A step is not continued if it is -1, or is evicted, or has a successor or a writer.
+        The ids are the destination's. A step is not continued if its id is -1, if it is evicted, if it has a
+        successor, or if a writer's stream ends there.
         """
         wanted = np.full(self._streams.count, -1)
         wanted[streams] = last_ids
@@ -351,7 +356,7 @@ def splice(
 ) -> bool:
     """Append all steps of `source` to the task, and return whether that was done. Needs the metadata lock.
 
-    A death at any point leaves all of the steps there or none. They are written past `stop`, through a cursor
+    A crash at any point leaves all of the steps there or none. They are written past `stop`, through a cursor
     that no other handle knows, and are synced. The replacement of the record commits them together with the
     new attrs. The live cursor is then moved up to the record; if the process dies before that, the next
     writer moves it. The labels are durable before the steps, and are forgotten if those do not come.
@@ -375,7 +380,7 @@ def splice(
             raise StorageError(f"the fields of task {log.name!r} have changed meanwhile; try again")
         marked = replace(record, attrs=checked_attrs(record.attrs | {SPLICING_ATTR: record.stop}))
         record = replace(record, attrs=checked_attrs(attrs))
-        # The mark tells a recovery that has no live cursor to go by that later rows do not count.
+        # If the live cursor is lost, this mark tells recovery that the rows past `stop` do not count.
         root.replace(marked.documents())
         hidden = TaskLog(record, _hidden_cursor(root, record), writable=True)
         try:
@@ -391,7 +396,7 @@ def splice(
             hidden.release()
             # The stored record decides, since a commit that fails may have got as far as replacing it.
             held.cursor.raise_stop(root.record(log.name, log.id).stop)
-            if held.bounds()[1] == marked.stop:
+            if held.bounds()[1] == marked.stop:  # No step was added, so forget the labels that were written.
                 metadata_writer.recover_metadata(root, log)
             with suppress(Error):
                 task_files.remove_unpublished(root.directory, held)

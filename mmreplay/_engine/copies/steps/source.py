@@ -31,14 +31,14 @@ LogAccess = Callable[..., Any]
 
 
 def direct_access(log: TaskLog) -> LogAccess:
-    """Return the access to a log that nobody changes."""
+    """Return a `LogAccess` for a log that nobody changes, which therefore needs no retries."""
     return lambda function, *arguments: function(log, *arguments)
 
 
 class StepsToCopy:
     """A fixed set of the source's steps.
 
-    It is settled before the copy begins, so that a selection which changes meanwhile tears no episode.
+    The set is chosen before the copy begins, so that a selection which changes meanwhile tears no episode.
 
     Attributes:
         start: Only the ids from here on count.
@@ -59,13 +59,13 @@ class StepsToCopy:
         """Choose the steps of a selection, or with None all stored steps."""
         step_set, start, stop = steps_at_one_moment(log, step_set)
         steps = cls(start, stop)
-        for first, last, mask in step_set_blocks(step_set, start, stop, 64):
+        for first, last, mask in step_set_blocks(step_set, start, stop, row_bytes=64):
             steps._add(log, first, np.ones(last - first, bool) if mask is None else mask)
         return steps
 
     @classmethod
     def of_intact(cls, log: TaskLog, intact: Mask) -> "StepsToCopy":
-        """Choose by a mask of all rows of a damaged task. No other row will be touched."""
+        """Choose the rows of a damaged task that `intact` marks. No other row will be read."""
         steps = cls(*log.bounds(), has_unreadable_gaps=True)
         for run in true_runs(intact, steps.start):
             for first, last in blocks(*run, row_bytes=64):
@@ -87,7 +87,7 @@ class StepsToCopy:
     def next_ids(self, log: TaskLog, position: int, most_rows: int) -> Ids:
         """Return the first chosen ids from `position` on that are still stored.
 
-        They span at most `most_rows`.
+        They lie within a range of at most `most_rows` ids.
         """
         start = max(position, self.start, log.bounds()[0])
         if start >= self.stop or not self.ids.count(start, self.stop):
@@ -106,7 +106,8 @@ class StepsToCopy:
     ) -> Iterator[tuple[Ids, _T]]:
         """Yield the ids of each block in turn, with `function(log, ids)`.
 
-        Steps that are evicted first are skipped. By default, a block has as many rows as fit `_BLOCK_BYTES`.
+        Steps that are evicted before their turn are skipped. By default, a block has as many rows as fit into
+        `_BLOCK_BYTES`.
         """
 
         def visit(log: TaskLog, position: int) -> tuple[Ids, _T] | None:
@@ -114,9 +115,9 @@ class StepsToCopy:
             return (ids, function(log, ids)) if len(ids) else None
 
         position = 0
-        while found := access(visit, position):
-            yield found
-            position = int(found[0][-1]) + 1
+        while visited := access(visit, position):
+            yield visited
+            position = int(visited[0][-1]) + 1
 
 
 class StepBlock(NamedTuple):
@@ -171,6 +172,7 @@ def _block_rows(log: TaskLog) -> int:
 
 
 def _read_block(log: TaskLog, ids: Ids, steps: StepsToCopy, dest_fields: Mapping[Path, Field]) -> StepBlock:
+    """Read and check these steps, with their values in the form that the destination's fields take."""
     values: dict[Path, Any] = _read_checked(log, ids)
     for path, field in log.fields.items():
         if is_stored_encoded(field):
