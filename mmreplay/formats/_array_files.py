@@ -19,7 +19,7 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
         names: The arrays to read.
 
     Returns:
-        Those that the file has, by name.
+        The arrays by name. A name that the file lacks is left out.
 
     Raises:
         FormatError: The file is of another kind, or is cut short.
@@ -40,10 +40,10 @@ def load_arrays(source: Location, names: Iterable[str]) -> dict[str, Array]:
 
 
 def save_arrays(arrays: Mapping[str, Array], dest: Location, *, format: str) -> None:
-    """Replace a local file in one step.
+    """Write named arrays to a local file, which replaces any existing file in one step.
 
     Args:
-        arrays: By name.
+        arrays: The arrays by name.
         dest: The file.
         format: "hdf5" (with lzf), "npy" or "pickle" (gzipped).
     """
@@ -61,7 +61,7 @@ def save_arrays(arrays: Mapping[str, Array], dest: Location, *, format: str) -> 
 def checked_rows(
     arrays: Mapping[str, Array], fields: Mapping[str, Field], source: Location
 ) -> dict[str, Array]:
-    """Bring arrays that were read from a file into the form of some fields.
+    """Check arrays that were read from a file, and give each the shape and dtype of its field.
 
     Args:
         arrays, fields: Two dicts with the same names.

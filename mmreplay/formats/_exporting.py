@@ -23,7 +23,7 @@ from mmreplay.formats._datasets import d3rlpy, diffusion_policy, flat_writing, l
 from mmreplay.formats._opening import only_task, open_steps
 from mmreplay.formats._writing.export import Export
 
-# Each takes the export, and the path or Zarr store to write it to.
+# Each writer takes the export, and the path or Zarr store to write it to.
 WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "hdf5": flat_writing.write_hdf5,
     "npz": flat_writing.write_npz,
@@ -34,18 +34,19 @@ WRITERS: dict[str, Callable[[Export, Any], None]] = {
     "parquet": flat_writing.write_parquet,
     "d3rlpy": d3rlpy.write,
 }
-# These have no mark for an episode that stops early, so their readers take each for a whole demonstration.
+# These formats cannot mark an episode that stops early, and their readers take every episode for a whole one.
 _WHOLE_EPISODES = ("diffusion-policy", "lerobot")
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr", ".parquet": "parquet"}
-# A folder is taken for an earlier export, and may be replaced, only if it has one of these.
+# A folder is taken for an earlier export, and may be replaced, only if it has one of these files.
 _FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json", "meta/info.json")
 
 
 @dataclass(frozen=True)
 class Exported:
-    """Made by `export_data`: the `task`, the `format`, the numbers of `steps` and `episodes`, and `notes`.
+    """The result of `export_data`.
 
-    Unfinished episodes count too.
+    It has the name of the `task`, the `format`, the numbers of `steps` and `episodes`, and `notes` on what
+    was left out or changed. Unfinished episodes count too.
     """
 
     task: str
@@ -70,10 +71,11 @@ def export_data(
     """Write a task in another library's format, episode by episode.
 
     - `hdf5`, `npz`: Flat arrays with D4RL's names.
-    - `minari`: For `minari list`, `show` and `load_dataset`, DEST is Minari's own folder and an id, as in
-      `~/.minari/datasets/lab/walker-v0`; `minari.MinariDataset(DEST + "/data")` loads it anywhere. The
-      environment's spec comes from the attr `env_spec` or `env_id`. It needs `next_obs`. Spaces are unbounded
-      boxes, or for integers the `Discrete` that the data spans. Minari sees no other field than `infos`.
+    - `minari`: `minari.MinariDataset(dest + "/data")` loads the export from anywhere. For `minari list`,
+      `minari show` and `load_dataset` to find it, `dest` must be Minari's own folder followed by an id, as in
+      `~/.minari/datasets/lab/walker-v0`. The task must have `next_obs`. The environment's spec comes from the
+      attr `env_spec` or `env_id`. Spaces are unbounded boxes, or for integers the `Discrete` that the data
+      spans. Of the fields that have no role, Minari sees only `infos`.
     - `parquet`: A row a step, with `episode_index`, for pandas and Hugging Face `datasets`. Arrays and ragged
       values are lists. Complex fields are left out.
     - `d3rlpy`: HDF5 for d3rlpy 2's `ReplayBuffer.load`: only `obs`, `actions`, `rewards` and whether each
@@ -83,11 +85,11 @@ def export_data(
     - `zarr`: Decoded arrays from row 0, for `xarray.open_zarr`. This one also goes to an fsspec URL.
 
     A field that has a role is exported as the role's standard name would be, whatever the task calls it.
-    Images are decoded. In `hdf5`, `npz` and `zarr`, a ragged field is `values`, all items end to end, and
-    `lengths`. Parquet has lists, and the other formats leave it out. Text is each format's own; HDF5 and npz
-    leave out a field that has a NUL. npz pads text to the longest, but where that would add over 1 MB and
-    make it eight times as large, it stores the field as ragged bytes of UTF-8. An export names all that it
-    leaves out.
+    Images are decoded. In `hdf5`, `npz` and `zarr`, a ragged field becomes two arrays: `values`, with all
+    items end to end, and `lengths`. Parquet stores it as lists, and the other formats leave it out. Text is
+    stored in each format's own type for strings. HDF5 and npz leave out a text field that contains a NUL. npz
+    pads every text to the longest, but where that would add over 1 MB and make the field eight times as
+    large, it stores ragged bytes of UTF-8. The result's notes name everything that was left out.
 
     `.hdf5`, `.h5`, `.npz`, `.parquet` and `.zarr` imply their format. In Parquet and the two Zarr formats, a
     nested field's name is joined by dots.
@@ -101,15 +103,17 @@ def export_data(
     rewards by agent. Priorities are left out. Importing an export, other than d3rlpy's, gives the same fields
     (less their codecs, and with the roles' standard names), attrs and labels again.
 
-    For LeRobot, the frame rate is `fps` or the attr of that name, and the fields become:
+    For LeRobot, the frame rate is `fps` or the attr of that name, and the fields are converted like this:
 
-    - colour images: H.264 video, which is lossy, as `observation.images.X`. They come back with their
-      channels last.
-    - `obs`, `obs["X"]`, `actions`, `rewards`: `observation.state`, `observation.X`, `action`, `next.reward`
-    - the text field that `instruction` names; by default the one whose name has `instruction` or is `task`,
-      or the only one: The tasks. Without any text field, they are the task's name.
-    - other numbers and text, and both flags: Features of the same name, with a `_` after one that is taken.
-    - `next_obs`, ragged and complex fields: Left out.
+    - Colour images become H.264 video, which is lossy, under `observation.images.X`. An import gives them
+      back with their channels last.
+    - `obs`, `obs["X"]`, `actions` and `rewards` become `observation.state`, `observation.X`, `action` and
+      `next.reward`.
+    - The text field that `instruction` names becomes what LeRobot calls tasks. By default that is the field
+      whose name contains `instruction` or is `task`, or else the only text field. If there is no text field,
+      the name of the exported task is used.
+    - Other numbers and text, and both flags, keep their names. A name that is taken gets a `_` after it.
+    - `next_obs`, ragged fields and complex fields are left out.
 
     `timestamp` and the index columns are made anew. `meta/stats.json` has the statistics of the whole, and
     `meta/episodes` those of each episode, from which LeRobot's editing tools compute new ones.
@@ -117,12 +121,12 @@ def export_data(
     Args:
         path: The buffer, or a task or selection.
         dest: A file or directory. Only the format "zarr" goes to a URL.
-        format: By default that of `dest`'s suffix.
+        format: One of the formats above. By default the suffix of `dest` decides.
         task: The task's name. It may be left out if there is only one.
         replace: Whether an earlier export at `dest` may be replaced.
         fps: For LeRobot, the steps a second. It is needed unless the task has the attr `fps`.
         instruction: For LeRobot, the text field that holds the tasks. It is needed if several could.
-        storage_options: For fsspec, such as credentials.
+        storage_options: Options for fsspec, such as credentials.
         progress: A function that is called with the work done so far and its total.
 
     Returns:

@@ -14,7 +14,10 @@ from mmreplay.errors import ArgumentError
 
 @contextmanager
 def open_steps(path: Any, *, has_task_name: bool) -> Iterator[tuple[Buffer, LocalSteps | None]]:
-    """Give the buffer, and the task or selection if `path` is one. The user must then have named no task."""
+    """Yield the buffer, and with it `path` if that is a task or a selection, or else None.
+
+    Raise `ArgumentError` if `path` is a task or a selection, and the user has named a task as well.
+    """
     if isinstance(path, LocalSteps):
         if has_task_name:
             raise ArgumentError("a task or selection is given already; leave the task's name out")

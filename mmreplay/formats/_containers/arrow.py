@@ -36,7 +36,7 @@ MAX_COLUMNS = 20_000
 _MAX_PAGE_ROWS = 1 << 16
 
 _Pages = Iterator[tuple[int, Any]]
-_PagesFrom = Callable[[int, int], _Pages]
+_PagesFrom = Callable[[int, int], _Pages]  # It takes a column's index, and the first row that is needed.
 _ReadRows = Callable[[int, int], Any]  # It returns a column's rows from start to stop as an Arrow array.
 _Columns = Sequence[tuple[Any, _ReadRows]]
 
@@ -45,7 +45,7 @@ class ArrowTable(DataTable):
     """An Arrow table as a tree. Structs nest, lists become axes, and bytes become a column of objects."""
 
     def __init__(self, columns: _Columns, count: int, where: str, depth: int = 0) -> None:
-        """`columns` has each column's Arrow field and the function that reads it. `count` counts the rows."""
+        """`columns` has each column's Arrow field and reading function. `count` is the number of rows."""
         if len(columns) > MAX_COLUMNS or depth > MAX_DEPTH:
             raise FormatError(f"{where} has over {MAX_COLUMNS} columns, or is nested over {MAX_DEPTH} deep")
         super().__init__({field.name: _as_node(field, count, read, where, depth) for field, read in columns})
@@ -309,7 +309,7 @@ def _to_numpy(values: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _find_faulty_rows(values: Any, shape: tuple[int, ...]) -> tuple[Mask, Mask]:
-    """Return a mask of the rows that have something empty, and one of those with a list of another length."""
+    """Return two masks: the rows with a null or an empty list, and those with a list of a wrong length."""
     gaps, is_uneven = np.zeros((2, len(values)), bool)
     owners = np.arange(len(values))  # This is the row that each of `values` belongs to.
     for size in shape:

@@ -18,11 +18,13 @@ from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask, blocks
 from mmreplay._util.imports import importing, needing
 from mmreplay._util.trees import MAX_DEPTH, Path
 
-# This matches text that spells a number, a bool or a list of numbers.
+# This matches text that spells a number, a bool or a list of numbers, such as "-1.5e3", "nan", "True",
+# "[1, 2]", "[[1. 2.] [3. 4.]]" or "(5,)". Its two lookaheads exclude "(5)", which is a spreadsheet's negative
+# number, and "[1 ... 9]", which is an array that NumPy has abbreviated.
 _NUMERIC_TEXT = re.compile(
     r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
 )
-_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,[\de+-]+", re.I)
+_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,[\de+-]+", re.I)  # Such as "0,5" or "1.234,5".
 _VALUES_IF_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote this key only at the time limit.
 KEEP = "keep"  # With this as its codec, an import stores image files as they are.
 
@@ -39,7 +41,7 @@ class DataColumn(Protocol):
         """The dtype of the values. See `object_dtype_for` for text, ragged values and image files."""
 
     def __getitem__(self, rows: slice, /) -> Any:
-        """Read consecutive rows, and return them as an array."""
+        """Read consecutive rows, and return them as an array. The slice must have no step."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class NullableColumn(LazyColumn):
 class IncompleteColumn(LazyColumn):
     """An array that lacks chunks. They may be lost, or its writer may have left out chunks of zeros."""
 
-    lack: str  # This says what is missing, in words that follow the array's name in a message.
+    what_is_missing: str  # A message puts this after the array's name, as in "obs lacks 3 chunk files".
 
 
 class DataTable(dict[str, Any]):
@@ -193,7 +195,7 @@ def row_bytes(column: DataColumn) -> int:
 
 
 def iter_blocks(column: DataColumn, start: int = 0) -> Iterator[tuple[int, Array]]:
-    """Read a column from row `start` on. Yield each block's first row, and the block with its rows flat."""
+    """Read a column from row `start` on. Yield the index of each block's first row, and the block as 2-D."""
     step = max(BLOCK_BYTES // max(row_bytes(column), 1), 1)
     for first in range(start, column.shape[0], step):
         block = column[first : first + step]
@@ -201,13 +203,14 @@ def iter_blocks(column: DataColumn, start: int = 0) -> Iterator[tuple[int, Array
 
 
 def take_rows(column: DataColumn, ids: range | Ids) -> DataColumn:
-    """Return a column of the rows with those numbers, in that order."""
+    """Return a column of the rows with those numbers, in that order. A range must have the step 1."""
 
     def read(start: int, stop: int) -> Array:
         wanted = ids[start:stop]
         if isinstance(wanted, range):
             return np.asarray(column[wanted.start : wanted.stop])
-        # Rows that ascend with only small gaps are read as one slice.
+        # Ascending rows that are at most 4 apart are read as one slice. That saves calls, and yet reads no
+        # more than 4 times the rows that are wanted.
         gaps = np.diff(wanted)
         runs = np.split(wanted, np.flatnonzero((gaps < 1) | (gaps > 4)) + 1)
         return np.concatenate([column[int(run[0]) : int(run[-1]) + 1][run - run[0]] for run in runs])
@@ -234,7 +237,7 @@ def join_columns(head: DataColumn, tail: DataColumn) -> DataColumn:
 
 
 def stack_columns(columns: Sequence[DataColumn]) -> DataColumn:
-    """Return one column that has those along its second axis. A row has a gap if any of its cells is one."""
+    """Stack the columns along a new second axis. A row counts as empty if it is empty in any of them."""
 
     def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
         values, gaps = zip(*(_read_with_gaps(column, start, stop) for column in columns), strict=True)
@@ -256,7 +259,8 @@ def merge_first_axes(column: DataColumn) -> DataColumn:
     count, width, *rest = column.shape
 
     def read(start: int, stop: int) -> Array:
-        block = np.asarray(column[start // width : -(-stop // width)]).reshape(-1, *rest)
+        outer_stop = -(-stop // width)  # This divides and rounds up.
+        block = np.asarray(column[start // width : outer_stop]).reshape(-1, *rest)
         return block[start % width :][: stop - start]
 
     return LazyColumn((count * width, *rest), column.dtype, read)
@@ -292,7 +296,7 @@ def column_in_file(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: 
 def flatten_tree(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
     """Return a tree's leaves by their paths. Lists of numbers, of arrays or of dicts become arrays.
 
-    Unlike `flatten`, this accepts whatever a file may hold, so a leaf need not be a column.
+    The tree may hold anything that a file can, so a leaf may also be a single value or `NotAColumn`.
     """
     leaves: dict[Path, Any] = {}
     for key, value in tree.items():
@@ -308,7 +312,7 @@ def flatten_tree(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
 
 
 def group_by_key(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
-    """Turn a list of dicts into a dict of lists. Where a dict lacks a key, the list mostly has None."""
+    """Turn a list of dicts into a dict of lists. A missing value is None, or is from `_VALUES_IF_ABSENT`."""
     keys = {key: None for item in items for key in item}
     return {key: [item.get(key, _VALUES_IF_ABSENT.get(key)) for item in items] for key in keys}
 
@@ -353,13 +357,14 @@ def _holds_image_files(column: Any) -> bool:
         return False
     first = column[:1][0]
     head = bytes(first[:10]) if isinstance(first, bytes) or getattr(first, "dtype", None) == np.uint8 else b""
+    # These are the signatures of PNG and of JPEG, whose first marker has a code from 0xC0 up.
     return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
 
 
 def as_images(column: Any, codec: Any) -> Any:
-    """Return a column of image files as their pixels, or as the files if `codec` is their own or "keep".
+    """Turn a column of JPEG or PNG files into a column of decoded images. Return anything else as it is.
 
-    Anything else is returned as it is.
+    The files stay encoded if `codec`, which the user has asked for, is "keep" or is the files' own format.
     """
     if field_of(column) or not _holds_image_files(column):
         return column

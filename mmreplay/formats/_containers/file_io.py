@@ -19,7 +19,7 @@ _HDF5_MAGIC = b"\x89HDF\r\n"
 
 
 def is_hdf5(head: bytes) -> bool:
-    """Return whether a file that begins with `head` is HDF5. A user block may precede the signature."""
+    """Return whether a file that begins with `head` is HDF5. The signature may be at byte 0 or 512."""
     return head.startswith(_HDF5_MAGIC) or head[512:].startswith(_HDF5_MAGIC)
 
 
@@ -35,7 +35,10 @@ def read_up_to(file: IO[bytes], size_bytes: int) -> bytes:
 
 @contextmanager
 def reading_as(location: Location, kind: str) -> Iterator[None]:
-    """Turn whatever a library raises into a `FormatError`: the file is not a whole one of that kind."""
+    """Turn whatever a library raises into a `FormatError`, which says that the file is unreadable as `kind`.
+
+    A missing file gives a `NotFoundError` instead, and our own errors pass unchanged.
+    """
     try:
         yield
     except Error:

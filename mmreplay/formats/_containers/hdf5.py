@@ -15,7 +15,8 @@ from mmreplay.formats._containers.file_io import Location, reading_as, replacing
 with needing("h5py", "HDF5"):
     import h5py
 
-_MAX_LINKS = 200
+# Soft links may form a loop, so a lookup gives up after this many parts of a path, those of links included.
+_MAX_PATH_PARTS = 200
 
 
 class Hdf5Group(Mapping[str, Any]):
@@ -38,17 +39,17 @@ class Hdf5Group(Mapping[str, Any]):
         if isinstance(node, h5py.Group):
             return Hdf5Group(node)
         if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
-            return NotAColumn("it lies in another file")
-        return node if node.shape else node[()]
+            return NotAColumn("it lies in another file, or its link leads nowhere")
+        return node if node.shape else node[()]  # A scalar is read now, and an array only when it is sliced.
 
 
 def _resolve_within_file(node: Any, name: str) -> Any:
-    """Return the node at a path, or None if the path leads nowhere or out of the file.
+    """Return the node at a path, or None if the path leads nowhere, in a loop, or out of the file.
 
     The links are followed one at a time, since a soft link may lead through an external one.
     """
     names = name.split("/")
-    for _ in range(_MAX_LINKS):
+    for _ in range(_MAX_PATH_PARTS):
         if not names:
             return node
         name = names.pop(0)
@@ -67,7 +68,8 @@ def _resolve_within_file(node: Any, name: str) -> Any:
 
 def open_tree(file: str | IO[bytes], closing: ExitStack) -> Hdf5Group:
     """Open a path or a file object for reading, until `closing` is closed."""
-    # Some builds give each open array a cache of 8 MB by default, which would add up.
+    # Each open array has its own cache of chunks. Depending on the HDF5 library that h5py was built with, the
+    # default is as much as 8 MB, which adds up over many arrays.
     return Hdf5Group(closing.enter_context(h5py.File(file, "r", rdcc_nbytes=1 << 20)))
 
 

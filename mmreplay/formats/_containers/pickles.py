@@ -62,7 +62,7 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Return an array's shape, whether it is in Fortran order, and its dtype. The data is read next."""
+    """Return an array's shape, whether it is in Fortran order, and its dtype. Stop where the data begins."""
     if np.lib.format.read_magic(file) == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
     return np.lib.format.read_array_header_2_0(SimpleNamespace(read=partial(read_up_to, file)))

@@ -64,7 +64,7 @@ class ImportSource(Closing):
         address: What identifies the location, however the user has spelled it.
         files: The paths of all files that are not hidden, in natural order.
         is_folder, is_download: Whether it is a folder, and whether it came from a web server.
-        notes: The messages for the user, as keys.
+        notes: The messages for the user. They are the keys of a dict, which serves as an ordered set.
         scratch: A folder for temporary files, which lasts until the source is closed.
     """
 
@@ -200,13 +200,16 @@ class ImportSource(Closing):
 
     @lazy_property
     def data_files(self) -> list[str]:
-        """The paths to give to `open_tree`. A Zarr store is one, and so is a folder of `.npy`."""
+        """The paths to give to `open_tree`. A whole Zarr store or folder of `.npy` files counts as one.
+
+        Reading this property raises `FormatError` if the source has no data of a known kind.
+        """
         for marker in _ZARR_ROOTS if self.is_folder else ():
             if store := self.folder_with(marker):
                 return [store]
         kinds = {file: self.kind_of(file) for file in self.files}
-        # Only the files of the lowest rank are data. Beside arrays, any text is a log or a description.
-        # Beside other tables, a .json or .txt file is.
+        # Binary files have rank 0, text tables 1, and .json or .txt files 2. Only the files of the lowest
+        # rank that is present are data. The others are taken for logs or descriptions.
         ranks = {
             file: int(kind in _TEXT_KINDS) + int(file.endswith((".json", ".txt")))
             for file, kind in kinds.items()

@@ -19,15 +19,17 @@ with needing("duckdb", "a table of text"):
     import duckdb
 
 MAX_ROW_BYTES = 16 << 20
-# DuckDB may take nothing for a comment, or it would lose a row that begins with #N/A.
+# Comments are turned off, since DuckDB would otherwise lose a row that begins with #N/A.
 _CSV_OPTIONS = f"header = true, comment = '', max_line_size = {MAX_ROW_BYTES}, buffer_size = {MAX_ROW_BYTES}"
 _SEPARATORS = ",;\t|"
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
-# A spreadsheet fills the rows of a title with separators, up to the width of the table.
+# A spreadsheet fills the rows of a title with separators, up to the width of the table. This matches such a
+# line, as in "My results,,,", or a blank one.
 _PADDED_TITLE = re.compile(rf'("[^"]*"|[^{_SEPARATORS}]*)[{_SEPARATORS}]{{2,}} *\n|\s*')
 MAX_JSON_BYTES = 64 << 20
 _MAX_JSON_DEPTH = 200
 _NO_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]{}"'))
+# From these words on, DuckDB's errors speak of SQL and of options that our users cannot set.
 _DUCKDB_ADVICE = re.compile(r"\s*(Possible (fixes|Solution)|The search space|LINE 1)")
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -61,6 +63,7 @@ def convert_to_parquet(file: str, kind: str, dest: str, where: str) -> None:
             file = f"{workspace}/plain"
         with duckdb.connect(config=_SETTINGS | {"temp_directory": workspace}) as database:
             database.execute("SET enable_progress_bar = false")
+            # A row group of the Parquet file holds up to about 32 MB of the text.
             group_rows = max(min(1 << 14, (32 << 20) // _mean_line_bytes(file)), 1)
             call, arguments = _reading_call(database, file, kind, where)
             statement = _copy_statement(f"FROM {call}", dest, group_rows)
@@ -115,7 +118,7 @@ def _reading_call(database: Any, file: str, kind: str, where: str) -> tuple[str,
 
 
 def _without_hugeint(sql_type: str) -> str:
-    """Replace HUGEINT, which Parquet would hold as a float. For text, `_numeric_cast` finds an exact type."""
+    """Replace HUGEINT, which Parquet would hold as a float. `_numeric_cast` later converts the text."""
     if sql_type.startswith("HUGEINT"):
         return "VARCHAR"
     return re.sub(r"HUGEINT(?=[\[,)])", "UBIGINT", sql_type)
@@ -269,7 +272,7 @@ def _read_lines(file: str, start: int = 0, stop: int | None = None) -> Iterator[
 
 
 def _measure_lines(texts: Iterator[tuple[int, str]], delim: str, quote: str) -> Iterator[_CsvLine]:
-    """Measure each line as if it were a whole row."""
+    """Count the cells of each line as if it were a whole row, and see whether it leaves a quote open."""
     begins = rf"(?<![^{delim}]) *{quote}"  # This matches a quote at the beginning of a cell.
     closed = re.compile(rf"{begins}[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote} *(?![^{delim}\n])")
     unclosed = re.compile(rf"{begins}(?!\[)")  # NumPy prints a long list over several lines.

@@ -27,6 +27,7 @@ def read_records(file: IO[bytes], size_bytes: int) -> Iterator[memoryview]:
 
 
 def _masked_checksum(content: bytes) -> int:
+    """Return the checksum as TFRecord stores it: rotated by 15 bits, with a constant added."""
     value = checksum(content)
     return ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF
 

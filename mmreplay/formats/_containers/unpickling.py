@@ -27,9 +27,9 @@ _TORCH_DTYPES = {
     f"torch.{name}Storage": np.dtype(code)
     for name, code in zip("Double Float Half Long Int Short Char Byte Bool".split(), "dfeqihbB?", strict=True)  # noqa: SIM905
 }
-_DTYPE_CODE = re.compile(r"[biufcSUO]\d{1,6}", re.ASCII)
+_DTYPE_CODE = re.compile(r"[biufcSUO]\d{1,6}", re.ASCII)  # Such as "f4", "U12" or "O8".
 # Nothing is run in any case. But a file that names these is no data set, and its user should know.
-# Those modules also have plain values, such as `os.stat_result` and `subprocess.CompletedProcess`.
+# Most modules are not refused as a whole, since they also have harmless classes, such as `os.stat_result`.
 _HOSTILE = re.compile(
     r"(os|posix|nt)\.(system|popen|fork.*|(posix_)?spawn.*|exec.*|kill.*|remove.*|unlink|rmdir|rename.*|replace)"
     r"|subprocess\.(Popen|run|call|check_.*|get.*output)|shutil\.(rmtree|move|copy.*)"

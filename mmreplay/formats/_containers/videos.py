@@ -62,8 +62,8 @@ class VideoReader(Closing):
             self._stream, self._file = self._container.streams.video[0], file
             self._stream.thread_type = "AUTO"
             self._require_size(self._stream)
-        known = self._before or self._after
-        if known is None or not known.time <= time_s < known.time + _WORTH_A_SEEK_S:
+        current = self._before or self._after
+        if current is None or not current.time <= time_s < current.time + _WORTH_A_SEEK_S:
             self._container.seek(max(int(time_s / self._stream.time_base), 0), stream=self._stream)
             self._frames = self._container.decode(self._stream)
             self._before, self._after = None, next(self._frames, None)
@@ -90,10 +90,11 @@ class VideoWriter(Closing):
 
     def __init__(self, path: str, height: int, width: int, fps: float) -> None:
         self._count = 0
+        # The usual yuv420p halves the resolution of the colours, so it needs an even height and width.
         self.pixel_format = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         self._container = av.open(path, "w", format=_FORMAT)
         options = {"crf": "18", "g": "2", "preset": "veryfast"}
-        rate = Fraction(fps).limit_denominator(1001)
+        rate = Fraction(fps).limit_denominator(1001)  # That is enough for NTSC's 30000/1001.
         self._stream: Any = self._container.add_stream("libx264", rate, options)
         self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, self.pixel_format
 

@@ -99,13 +99,13 @@ def _download_store(
         if "shape" in metadata:
             chunk_keys = _chunk_keys(metadata, MAX_CHUNKS - len(chunks), server.name)
             chunks += (f"{name}/{key}" for key in chunk_keys)
-    # The result is a bool, so that no chunk's content is held in memory.
+    # Each call returns only a bool, so that no chunk's content is held in memory.
     run_in_threads(lambda key: fetch(key) is None, chunks, lambda *_: None, server.threads)
     return True
 
 
 def _chunk_keys(metadata: dict[str, Any], max_count: int, where: str) -> Iterator[str]:
-    """Yield the key of every chunk that an array with this metadata can have."""
+    """Yield the key of every chunk that an array with this metadata can have, or refuse over `max_count`."""
     if "chunks" in metadata:  # This is version 2 of Zarr.
         sizes = metadata["chunks"]
         prefix = []

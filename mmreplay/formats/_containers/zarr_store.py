@@ -23,6 +23,7 @@ from mmreplay._util.trees import nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import IncompleteColumn, NotAColumn, as_text
 
+# A codec that is not listed here is refused, since some, such as `pickle`, would run code from the file.
 _SAFE_CODECS = {
     *("blosc", "zstd", "zlib", "gzip", "lz4", "bz2", "lzma", "crc32c", "crc32", "adler32", "fletcher32"),
     *("bytes", "transpose", "sharding_indexed", "delta", "shuffle", "packbits", "bitround", "quantize"),
@@ -70,7 +71,10 @@ def _owning_array(file: str, arrays: dict[str, Any]) -> str:
 
 
 def _open_array(store: Any, path: str, metadata: dict[str, Any], chunk_count: int) -> Any:
-    """Return what stands for an array in the tree, if its codecs are safe. It has `chunk_count` files."""
+    """Return an array as a column, a scalar or `NotAColumn`. Raise `FormatError` if a codec is not safe.
+
+    `chunk_count` is the number of chunk files that the store has for this array.
+    """
     dtype = metadata.get("dtype", metadata.get("data_type"))
     codecs = {name.removeprefix("numcodecs.") for name in _codec_names(metadata)}
     version: Any = 2 if "dtype" in metadata else 3
@@ -89,12 +93,13 @@ def _open_array(store: Any, path: str, metadata: dict[str, Any], chunk_count: in
     if not array.shape:
         return array[()]
     grid = zip(array.shape, array.shards or array.chunks, strict=True)
+    # `-(-a // b)` divides and rounds up.
     absent = math.prod(-(-size // chunk) for size, chunk in grid) - chunk_count
     # Writers leave out chunks that hold only the fill value. That is common in flags and rewards, so only
     # an array with several values in a row is suspect.
     if absent > 0 and math.prod(array.shape[1:]) > 1:
-        lack = f"lacks {absent} chunk files, which would read as {array.fill_value}"
-        return IncompleteColumn(array.shape, array.dtype, lambda a, b: np.asarray(array[a:b]), lack)
+        missing = f"lacks {absent} chunk files, which would read as {array.fill_value}"
+        return IncompleteColumn(array.shape, array.dtype, lambda a, b: np.asarray(array[a:b]), missing)
     return array
 
 

@@ -19,6 +19,7 @@ from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
 from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row, read_flags, ring_order
 
+# This matches paths such as "logs/$store$_observation_ckpt.0.gz" and "logs/add_count_ckpt.0.gz".
 _FILE = re.compile(
     r"(?P<folder>.*)/(?P<store>\$store\$_)?(?P<name>[^/]+)_ckpt\.(?P<number>\d{1,9})\.gz", re.ASCII
 )
@@ -51,6 +52,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
                 raise FormatError(f"the arrays in {where} differ in length")
             size = columns.lengths.pop()
             order = ring_order(added % size, size) if added >= size else np.arange(added)
+            # Only the rows that were added since the previous checkpoint are taken.
             new = added - added_before.get(folder, added)
             if 0 < new < len(order):
                 context.add_counted_note(

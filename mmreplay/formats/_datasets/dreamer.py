@@ -13,7 +13,9 @@ from mmreplay.formats._datasets import drq
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row, read_flags
 
+# A file is named TIME-UUID-SUCCESSOR-LENGTH.npz, where SUCCESSOR is the next file's uuid.
 _NAME = re.compile(r"(?:.*/)?\d{8}T\w+-(?P<uuid>\w{22})-(?P<successor>\w{22})-(?P<length>\d+)\.npz", re.ASCII)
+# A step starts from one row's observation, and has these values in the following row.
 _IN_NEXT_ROW = ("rewards", "terminals", "discount")
 
 
@@ -39,7 +41,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
                 raise FormatError(f"{where} has no is_first, so it is not DreamerV3's")
             before_reset = in_next_row(read_flags(columns.pop(drq.STARTS), "is_first"))
             final = read_flags(columns.pop(drq.ENDS), "is_last") if drq.ENDS in columns else before_reset
-            steps = columns.fold_final_rows(final, _IN_NEXT_ROW, before_reset)
+            steps = columns.to_transitions(final, _IN_NEXT_ROW, before_reset)
             yield Segment(steps, where, continues=continues)
             continues = not before_reset[-2:-1].any()
 
@@ -47,7 +49,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
 def _find_chains(context: ImportContext) -> Iterator[list[str]]:
     """Yield the files of each chain in their order."""
     # A file that is saved again while it fills keeps its uuid. Only its longest version is used.
-    files: dict[str, tuple[int, str, str]] = {}
+    files: dict[str, tuple[int, str, str]] = {}  # It has the length, the successor and the path, by uuid.
     for file in context.source.data_files:
         if match := _NAME.fullmatch(file):
             version = (int(match["length"]), match["successor"], file)

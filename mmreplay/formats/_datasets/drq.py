@@ -18,12 +18,16 @@ from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_ro
 from mmreplay.formats._reading.segment_columns import SegmentColumns, read_flags
 
 STARTS, ENDS = ("episode_starts",), ("episode_ends",)
+# A step starts from one row's observation, and has these values in the following row.
 _IN_NEXT_ROW = ("actions", "rewards", "terminals", "discount", "logprob")
-# An agent stores these arrays beside the observations.
+# These arrays are stored beside the observations, but are not part of them. `dyn`, `enc` and `dec` are states
+# of DreamerV3's dynamics model, encoder and decoder. `stepid`, `id` and `consec` are its replay buffer's
+# bookkeeping. `physics` is the simulator's state, which ExORL stores.
 _NOT_OBSERVED = re.compile("discount|logprob|reset|stepid|id|dyn|enc|dec|consec|log|physics")
 
 
 def recognises(context: ImportContext) -> bool:
+    """Raise `FormatError` if the first file has this format's keys, but its rows are laid out otherwise."""
     tree = context.first_content()
     if not has_dreamer_keys(tree):
         return False
@@ -34,8 +38,9 @@ def recognises(context: ImportContext) -> bool:
         fits = not tree[keys["rewards"]][:1].any()
     if not fits:
         raise FormatError(
-            f"{context.source.name} has the keys of DrQ and Dreamer, but not one episode after a dummy row. "
-            "Which action goes with which observation depends on its writer: --format drq, dreamerv3 or flat"
+            f"{context.source.name} has the keys of DrQ and Dreamer, but is not a single episode that begins "
+            "with a dummy row. Which action goes with which observation depends on its writer: --format drq, "
+            "dreamerv3 or flat"
         )
     return True
 
@@ -51,7 +56,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         columns.pop(STARTS, None)
         if ENDS in columns:
             final |= read_flags(columns.pop(ENDS), "is_last")
-        yield Segment(columns.fold_final_rows(final, _IN_NEXT_ROW), where)
+        yield Segment(columns.to_transitions(final, _IN_NEXT_ROW), where)
 
 
 def has_dreamer_keys(tree: Any) -> bool:
@@ -66,18 +71,23 @@ def has_dreamer_keys(tree: Any) -> bool:
 
 def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where: str) -> SegmentColumns:
     """Give a file's arrays our names. If none is named like "obs", all that the environment gave is `obs`."""
-    fixed: dict[Path, Path] = {}
+    renames: dict[Path, Path] = {}
     observed = []
     for key in tree:
-        is_from_agent = _NOT_OBSERVED.fullmatch(key.lower()) or key.startswith("log_")
-        has_other_role = names.standard_names([key]).get(key, "obs") != "obs"
+        is_bookkeeping = _NOT_OBSERVED.fullmatch(key.lower()) or key.startswith("log_")
+        standard_name = names.standard_names([key]).get(key)
+        has_other_role = standard_name not in (None, "obs")
         if normalize_name(key) in ("discount", "discounts"):
-            fixed[key,] = ("discount",)
-        elif not (is_from_agent or has_other_role or key in context.chosen_names):
+            renames[key,] = ("discount",)
+        elif not (is_bookkeeping or has_other_role or key in context.chosen_names):
             observed.append(key)
-    if not any(names.standard_names([key]) and normalize_name(key).startswith("obs") for key in observed):
-        fixed |= {(key,): ("obs", key) if len(observed) > 1 else ("obs",) for key in observed}
-    columns = context.name_columns(tree, fixed)
+    # A key such as "observation" is the whole of `obs`. "state" spells `obs` too, but may be only a part.
+    has_obs_key = any(
+        names.standard_names([key]) and normalize_name(key).startswith("obs") for key in observed
+    )
+    if not has_obs_key:
+        renames |= {(key,): ("obs", key) if len(observed) > 1 else ("obs",) for key in observed}
+    columns = context.name_columns(tree, renames)
     if len(columns.lengths) > 1:
         raise columns.length_error(where)
     return columns

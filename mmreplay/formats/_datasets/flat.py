@@ -24,7 +24,7 @@ from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
 from mmreplay.formats._reading.segment_columns import SegmentColumns, mark_last_rows
 
 _EPISODE_LENGTH_NAMES = ("trajlengths", "episodelengths", "eplengths", "eplens", "lengths")
-_PACKED_PREFIX = "BCJNG"  # An LZ4 frame begins with this in base 64.
+_PACKED_PREFIX = "BCJNG"  # RLlib packs arrays as LZ4 frames, which begin with this in base 64.
 
 
 def recognises(context: ImportContext) -> bool:
@@ -49,7 +49,10 @@ def read(context: ImportContext) -> Iterator[Segment]:
 
 
 def _find_steps(context: ImportContext, content: Any) -> Mapping[Any, Any]:
-    """Return the group that has the arrays of steps. It may lie up to three levels deep in the content."""
+    """Return the group that has the arrays of steps. It may lie up to three levels deep in the content.
+
+    Raise `FormatError` if several groups have steps.
+    """
     tree = as_mapping(content)
     for _ in range(3):
         inner = [key for key in tree if len(roles_in(tree[key])) > 1]
@@ -128,7 +131,7 @@ def _ends_before_last_step(columns: SegmentColumns) -> bool:
 
 
 def _split_final_values(context: ImportContext, columns: SegmentColumns, where: str) -> SegmentColumns:
-    """Split each array that also has the values after episodes' last steps into itself and its `next_` array.
+    """Split each array that also holds the value after each episode's last step into `X` and `next_X`.
 
     Such an array has one more row for each episode. The observations may instead have one more row in all.
     """

@@ -17,7 +17,8 @@ from mmreplay.formats._reading.context import DESCRIPTION_KEY
 from mmreplay.formats._writing.export import Export, ExportedArray, unused_name
 
 _D4RL_NAMES = {"obs": "observations", "next_obs": "next_observations", "truncations": "timeouts"}
-# In npz, text is padded if it then has no more than these characters, plus this many times its own.
+# In npz, a text field is padded only if the result has at most `_FREE_CHARACTERS` more characters than
+# `_MAX_PADDING_FACTOR` times the unpadded text.
 _FREE_CHARACTERS, _MAX_PADDING_FACTOR = 1 << 18, 8
 
 

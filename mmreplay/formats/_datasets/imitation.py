@@ -18,6 +18,7 @@ _NEEDED = {"obs", "acts", "terminal", "indices"}
 
 def recognises(context: ImportContext) -> bool:
     tree = as_mapping(context.first_content())
+    # There is one index fewer than there are trajectories. Flat arrays would have equal shapes.
     return set(tree) >= _NEEDED and np.shape(tree["terminal"]) != np.shape(tree["indices"])
 
 

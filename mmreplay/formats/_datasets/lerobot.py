@@ -92,17 +92,17 @@ def _name_columns(
         tree = {key: column for key, column in tree.items() if key not in added}
         tree |= {key: tree[key].with_row_shape((1,)) for key in context.vector_arrays}
         return context.name_columns(tree, exported_names)
-    fixed: dict[Path, Path] = {}
+    renames: dict[Path, Path] = {}
     for key in tree:
         head, _, rest = key.partition(".")
         if head == "observation" and rest:
-            fixed[key,] = ("obs", rest)
+            renames[key,] = ("obs", rest)
         elif head == "action" and rest and "action" not in tree:
-            fixed[key,] = ("actions", rest)
+            renames[key,] = ("actions", rest)
         elif head == "next" and rest:
             # "next.done" is no flag: it may be set on an episode's last two rows, and does not say why.
-            fixed[key,] = ("rewards",) if rest == "reward" else (f"next_{rest}",)
-    columns = context.name_columns(tree, fixed)
+            renames[key,] = ("rewards",) if rest == "reward" else (f"next_{rest}",)
+    columns = context.name_columns(tree, renames)
     if ("episode_index",) not in columns:
         raise FormatError(f"{where} has no episode_index")
     return columns
@@ -156,7 +156,10 @@ class _Cameras:
                         self._locations[key, episode] = (chunk, number, start_s)
 
     def column(self, key: str, tree: Mapping[str, Any]) -> Any:
-        """Return a column with one camera's frame for each row of a table, or `NotAColumn`."""
+        """Return a column with one camera's frame for each row of a table, or `NotAColumn`.
+
+        Raise `FormatError` if only some of the camera's videos are missing, unless the user has left it out.
+        """
         feature = self._info["features"][key]
         episodes = np.ravel(tree["episode_index"][:])
         about = (feature.get("info") or {}) | (feature.get("video_info") or {})
@@ -199,7 +202,8 @@ class _Cameras:
         chunk, number, start_s = self._locations.get((key, episode), (-1, -1, 0.0))
         values = {"video_key": key, "episode_index": episode, "chunk_index": chunk, "file_index": number}
         values["episode_chunk"] = episode // self._info.get("chunks_size", 1000)
-        # The path is a template. `str.format` would let it choose attributes, and any width.
+        # The path is a template with fields such as "{file_index:03d}". It is not given to `str.format`,
+        # which would let an untrusted file read attributes, or ask for a huge width.
         name = re.sub(
             r"\{(\w+)(?::0(\d)d)?\}",
             lambda match: str(values.get(match[1])).zfill(int(match[2] or 0)),

@@ -47,7 +47,7 @@ _TASKS_FOR_PANDAS = json.dumps({"index_columns": ["task"], "column_indexes": [],
 
 
 def write(export: Export, dest: str, fps: float | None = None, instruction: str | None = None) -> None:
-    """`fps` and `instruction` are the options of `export_data`."""
+    """Write the data set to the folder `dest`. `fps` and `instruction` are as in `export_data`."""
     export.require_known_rewards()
     fields = export.fields
     next_obs = [path for path in fields if path[0] == "next_obs"]
@@ -79,7 +79,10 @@ def _choose_fps(export: Export, given: float | None) -> float:
 
 
 def _choose_instruction(export: Export, given: str | None) -> Path | None:
-    """Return the text field that holds LeRobot's tasks, or None if there is no text field."""
+    """Return the text field that holds LeRobot's tasks, or None if there is no text field.
+
+    Raise `ArgumentError` if several fields could, or if `given` names no text field.
+    """
     texts = export.text_paths
     if given is not None:
         found = [path for path in texts if "/".join(path) == given]
@@ -136,11 +139,11 @@ class FeatureStatistics:
     def figures(self) -> dict[str, Any]:
         """Return the statistics as plain data, under LeRobot's names and in its order."""
         moments = self._moments.figures()
-        found = {name: moments[name] for name in ("min", "max", "mean", "std")}
+        figures = {name: moments[name] for name in ("min", "max", "mean", "std")}
         with np.errstate(all="ignore"):
             quantiles = np.percentile(np.concatenate(self._kept), _QUANTILES, axis=0)
-        found |= {f"q{share:02}": own for share, own in zip(_QUANTILES, quantiles, strict=True)}
-        return {name: own.tolist() for name, own in found.items()} | {"count": [self._steps]}
+        figures |= {f"q{share:02}": value for share, value in zip(_QUANTILES, quantiles, strict=True)}
+        return {name: value.tolist() for name, value in figures.items()} | {"count": [self._steps]}
 
 
 class _LeRobotWriter:
@@ -189,7 +192,7 @@ class _LeRobotWriter:
             self._begin_files(start)
         statistics = {key: FeatureStatistics(stop - start) for key in self._statistics}
         tables = []
-        tasks: dict[str, None] = {}
+        tasks: dict[str, None] = {}  # The keys are the episode's instructions, as an ordered set.
         for first, block in self._export.blocks(list(self._export.fields), start, stop):
             rows = first + np.arange(len(block["terminals",]))
             texts = block[self._instruction] if self._instruction else [self._export.task.name] * len(rows)

@@ -18,7 +18,8 @@ from mmreplay.formats._reading import empty_cells, names
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
 from mmreplay.formats._reading.segment_columns import SegmentColumns
 
-# For each length that a step's tuple may have, these come beside obs, actions, rewards and next_obs.
+# By the length of a step's tuple, these are the names of its values besides obs, actions, rewards and
+# next_obs.
 _OTHER_NAMES = {4: [], 5: ["done"], 6: ["terminals", "truncations"], 7: ["terminals", "truncations", "infos"]}
 
 
@@ -88,7 +89,7 @@ def _find_lists(content: Any, prefix: str = "", depth: int = 0) -> dict[str, tup
     if len(roles_in(content)) > 1 or depth == 3 or not isinstance(content, (PickledObject, dict)):
         return {}
     attributes = as_mapping(content)
-    cursor = names.find_stated_number(attributes, names.CURSORS, 1 << 62) or 0
+    cursor = names.find_stated_number(attributes, names.CURSORS, 1 << 62) or 0  # Any size will do.
     found: dict[str, tuple[list[Any], int]] = {}
     for key, value in attributes.items():
         name = f"{prefix}/{key}"
@@ -116,7 +117,7 @@ def _unwrap(item: Any) -> Any:
 
 
 def _is_step_tuple(item: Any) -> bool:
-    """Return whether an item is the tuple of one step. Unlike a short episode, that has a single number."""
+    """Return whether an item is the tuple of one step. Unlike a short episode, a step holds a scalar."""
     item = _unwrap(item)
     return isinstance(item, (tuple, list)) and len(item) in _OTHER_NAMES and any(map(_is_number, item))
 
@@ -136,7 +137,7 @@ def _holds_steps(items: list[Any], depth: int = 0) -> bool:
 def _transpose_episodes(content: Any) -> list[Any]:
     """Turn a dict that has, under each name, an array for each episode into a list of episodes.
 
-    Return an empty list unless the episodes differ in length. Otherwise they are arrays with two axes.
+    Return an empty list if the episodes all have one length, since `flat` reads those as two leading axes.
     """
     keys, tree = keys_by_role(content), as_mapping(content)
     actions = _list_items(tree[keys["actions"]]) if "actions" in keys else []
@@ -192,16 +193,16 @@ def _step_columns(
         context.tuple_order = order = _guess_tuple_order(sample, where, is_told)
         for key, name in context.chosen_names.items():
             if key in tree:
-                if name in order:  # The name that the user has displaced goes to where this one was.
+                if name in order:  # Swap, so that each name stays in the order exactly once.
                     order[order.index(name)] = order[int(key)]
                 order[int(key)] = name
         context.note(f"each tuple is taken as ({', '.join(order)}); --map 0=obs and so on decide otherwise")
-    fixed: dict[Path, Path] = {(key,): (name,) for key, name in zip(tree, order, strict=True)}
+    renames: dict[Path, Path] = {(key,): (name,) for key, name in zip(tree, order, strict=True)}
     if {"obs", "next_obs"} <= set(order):
         obs, next_obs = str(order.index("obs")), str(order.index("next_obs"))
         tree[next_obs], mark = empty_cells.fill_next_obs_in_lists(tree[obs], tree[next_obs])
         tree |= mark
-    return context.name_columns(tree, fixed)
+    return context.name_columns(tree, renames)
 
 
 def _guess_tuple_order(steps: list[Any], where: str, is_told: bool) -> list[str]:
@@ -235,7 +236,8 @@ def _guess_tuple_order(steps: list[Any], where: str, is_told: bool) -> list[str]
     next_obs = max(like_obs, key=share_followed)
     action, reward, *rest = (index for index in range(1, len(values)) if index != next_obs)
 
-    # Only a shape can swap those two, since a reward may be an integer and an action a fraction.
+    # The action is taken to come before the reward, unless their shapes say otherwise. Dtypes cannot decide
+    # that, since a reward may be an integer and an action a fraction.
     first, second = (values[index].get(("",), np.zeros(0)) for index in (action, reward))
     if len(shapes[reward].get(("",), [0])) > len(shapes[action].get(("",), [0])):
         action, reward = reward, action
@@ -247,6 +249,7 @@ def _guess_tuple_order(steps: list[Any], where: str, is_told: bool) -> list[str]
                 f"the tuples in {where} have a float and then a whole number, and either could be the "
                 f"action; say which, with --map {action}=actions or --map {reward}=actions"
             )
+    # A sixth value that is not a number makes the tuple end in (done, infos), not in the two flags.
     ends_in_infos = len(values) == 6 and ("",) not in shapes[5]
     order = {0: "obs", next_obs: "next_obs", action: "actions", reward: "rewards"}
     order |= zip(rest, ["done", "infos"] if ends_in_infos else _OTHER_NAMES[len(values)], strict=True)

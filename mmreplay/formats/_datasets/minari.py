@@ -26,10 +26,10 @@ from mmreplay.formats._reading.segment_columns import SegmentColumns
 from mmreplay.formats._writing.export import Export
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
-_TABLE = re.compile(r".*/\d+/part-\d+\.(arrow|parquet)", re.ASCII)
-_DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", re.ASCII)
+_TABLE = re.compile(r".*/\d+/part-\d+\.(arrow|parquet)", re.ASCII)  # Such as "data/7/part-0.arrow".
+_DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", re.ASCII)  # Such as "lab/walker-v0".
 _MINARI_NAMES = {"obs": "observations", "terminals": "terminations"}
-_HAVE_FINAL_ROW = ("obs", "infos")
+_HAVE_FINAL_ROW = ("obs", "infos")  # These have one more row, with the values after the last step.
 
 
 # Reading

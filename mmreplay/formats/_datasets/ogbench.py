@@ -18,6 +18,7 @@ _NEEDED = {"observations", "actions", "terminals"}
 
 
 def recognises(context: ImportContext) -> bool:
+    """Raise `FormatError` if the first file has OGBench's keys, but not whole episodes of one length."""
     tree = context.first_content()
     if not isinstance(tree, NpzTree) or not set(map(normalize_name, tree)) >= _NEEDED:
         return False
@@ -44,4 +45,4 @@ def read(context: ImportContext) -> Iterator[Segment]:
             raise FormatError(f"{where} has no terminals, so it is not OGBench's")
         if len(columns.lengths) > 1:
             raise columns.length_error(where)
-        yield Segment(columns.fold_final_rows(read_flags(columns.pop(names.TERMINALS), "terminals")), where)
+        yield Segment(columns.to_transitions(read_flags(columns.pop(names.TERMINALS), "terminals")), where)

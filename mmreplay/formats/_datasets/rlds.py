@@ -22,8 +22,9 @@ from mmreplay.formats._containers.columns import LazyColumn, NotAColumn, flatten
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 
-_ACTING = (("actions",), names.REWARDS)
+_ACTING = (("actions",), names.REWARDS)  # A row in which one of these is not zero is a step.
 _MARKER = "features.json"
+# This matches names such as "bridge-train.tfrecord-00003-of-01024".
 _SHARD = re.compile(r".*-(?P<split>[^-/]+)\.tfrecord(-\d+-of-(?P<total>\d+))?", re.ASCII)
 
 _Feature = tuple[Path, int, Any]  # It has a path, a depth of nested sequences, and a description.
@@ -47,7 +48,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         else:
             count = columns.count_steps(where)
             final = np.arange(count) == count - 1
-            yield Segment(columns.fold_final_rows(final, ("terminals",)), where, labels=labels)
+            yield Segment(columns.to_transitions(final, ("terminals",)), where, labels=labels)
 
 
 def _has_steps_in_last_rows(context: ImportContext) -> bool:

@@ -20,13 +20,13 @@ def read(context: ImportContext) -> Iterator[Segment]:
         for name in sorted(demos, key=natural_sort_key):
             demo = as_mapping(demos[name])
             done_key = keys_by_role(demo).get("done")
-            fixed: dict[tuple[str, ...], tuple[str, ...]] = {}
+            renames: dict[tuple[str, ...], tuple[str, ...]] = {}
             if done_key and "data" in as_mapping(content):
                 context.note(
                     "dones means success here, and is kept as it is; each group is a truncated episode"
                 )
-                fixed[done_key,] = ("dones",)
-            columns = context.name_columns(demo, fixed)
+                renames[done_key,] = ("dones",)
+            columns = context.name_columns(demo, renames)
             yield Segment(columns, f"{where}, {name}", ends_episode=True, is_one_episode=True)
 
 

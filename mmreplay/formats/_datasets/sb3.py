@@ -13,9 +13,10 @@ _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "
 
 
 def recognises(context: ImportContext) -> bool:
+    """Raise `FormatError` for a pickle of our own `DiskReplayBuffer`, which only points to its steps."""
     content = context.first_content()
     state = as_mapping(content)
-    if getattr(content, "kind", "").endswith(".DiskReplayBuffer"):  # It is our own buffer for that library.
+    if getattr(content, "kind", "").endswith(".DiskReplayBuffer"):
         raise FormatError(f"{context.source.name} is a handle; its steps are in {state.get('path')}")
     return state.keys() >= _NEEDED | {"n_envs"}
 

@@ -3,10 +3,12 @@
 By default that is the storage itself: a folder with a file of raw values for each key, sized to the buffer's
 capacity, and a `meta.json` that describes them.
 
+A tensordict of TorchRL has a group `next`, with the values after each step, such as `next/observation`.
+
 The flat, nested and H5 checkpointers write a *compact* layout instead. In it, each environment's rows lie
-together, oldest first, followed by those that were never written. There is no group `next`. An array that had
-a counterpart there has one more row for each trajectory. The newest step ends a trajectory, whatever its flag
-says.
+together, oldest first, followed by the rows that were never written. There is no group `next`. In its place,
+an array such as `observation` is *long*: after each trajectory it has one more row, which holds the value
+after the last step. The newest step ends a trajectory, whatever its flag says.
 """
 
 import math
@@ -28,15 +30,16 @@ from mmreplay.formats._reading.segment_columns import SegmentColumns, read_flags
 
 _MARKER = "storage_metadata.json"
 _TRAJECTORY_IDS = ("collector", "traj_ids")
-_STEP_OUTCOMES = ("done", "terminated", "truncated", "reward")  # A step's own are in the group `next`.
+# A step's own flags and reward are in the group `next`. Those at the root belong to the step before it.
+_STEP_OUTCOMES = ("done", "terminated", "truncated", "reward")
 _COMPACT_METADATA = ("shift", "is_full", "_storage_shape")
-_FIXED_NAMES: dict[Path, Path] = {
+_RENAMES: dict[Path, Path] = {
     ("next", "observation"): ("next_obs",),
     ("next", "reward"): ("rewards",),
     ("next", "terminated"): ("terminals",),
     ("next", "truncated"): ("truncations",),
     ("next", "done"): ("done",),
-    ("index",): (),
+    ("index",): (),  # The empty path leaves an array out. This one is the row's position in the ring.
 }
 
 
@@ -55,7 +58,8 @@ def read(context: ImportContext) -> Iterator[Segment]:
                 raise FormatError(
                     f"{source.name} lacks {_MARKER} or meta.json, which TorchRL writes for tensordicts"
                 )
-            if not source.read_json(f"{folder}/shift/meta.json"):
+            is_compact = bool(source.read_json(f"{folder}/shift/meta.json"))  # Only that layout has `shift`.
+            if not is_compact:
                 yield from _read_storage(context, folder, closing)
                 return
             metadata = {key: _read_meta(source, f"{folder}/{key}").get("data") for key in _COMPACT_METADATA}
@@ -76,6 +80,8 @@ def _read_storage(context: ImportContext, folder: str, closing: ExitStack) -> It
         raise FormatError(f"{source.name} has the batch axes {[size, *inner]}, and two at most are read")
     # If the storage was told that it has two axes, they are (time, environments), and its length counts
     # single steps. Otherwise its length counts rows, and each row is a piece of a trajectory.
+    # The files do not say which it is, but two signs show that the length counts single steps. Either it
+    # exceeds the number of rows, or the ring has not wrapped yet and the length is `cursor * width`.
     width = math.prod(inner)
     by_env = width > 1 and (stored > size or (stored == (cursor or 0) * width and (written or 0) < size))
     count = stored // width if by_env else stored
@@ -101,11 +107,11 @@ def _name_columns(context: ImportContext, tree: dict[str, Any]) -> SegmentColumn
     following = tree.get("next", {})
     roles = names.standard_names(list(tree))
     obs_key = next((key for key, role in roles.items() if role == "obs"), "pixels")
-    fixed: dict[Path, Path] = {("next", key): (f"next_{key}",) for key in following}
+    renames: dict[Path, Path] = {("next", key): (f"next_{key}",) for key in following}
     # The flags and the reward at the root belong to the step before, so they are left out.
-    fixed |= {(key,): () for key in _STEP_OUTCOMES if key in following}
-    fixed |= _FIXED_NAMES | {(obs_key,): ("obs",), ("next", obs_key): ("next_obs",)}
-    return context.name_columns(tree, fixed)
+    renames |= {(key,): () for key in _STEP_OUTCOMES if key in following}
+    renames |= _RENAMES | {(obs_key,): ("obs",), ("next", obs_key): ("next_obs",)}
+    return context.name_columns(tree, renames)
 
 
 def _split_trajectories(columns: SegmentColumns, order: Ids, where: str) -> Iterator[Segment]:
@@ -171,8 +177,10 @@ def _expand_flat(tree: Mapping[str, Any], metadata: Mapping[str, Any]) -> Iterat
     total = len(done)
     size, written = _rows_per_env(metadata, total)
     done[written - 1 :: size] = True
+    # This is each step's row in the long arrays, where every earlier trajectory has added one row.
     long_rows = np.arange(total) + np.cumsum(done) - done
-    if arrays.lengths - {total, total + done.sum()}:
+    allowed_lengths = {total, total + done.sum()}
+    if not arrays.lengths <= allowed_lengths:
         raise ValueError("its arrays do not have a row for each step, or one more for each trajectory")
     for first in range(0, total, size):
         rows = np.arange(first, first + written)
@@ -204,7 +212,7 @@ def _rows_per_env(metadata: Mapping[str, Any], total: int) -> tuple[int, int]:
 def _restore_next(arrays: SegmentColumns, total: int, rows: Ids, long_rows: Ids) -> dict[str, Any]:
     """Return some steps as a tensordict with its group `next`.
 
-    The steps are at `rows` in the arrays that have `total` rows, and at `long_rows` in the longer arrays.
+    The steps are at `rows` in the arrays that have `total` rows, and at `long_rows` in the long arrays.
     """
     at_rows, before, after = arrays.take(rows), arrays.take(long_rows), arrays.take(long_rows + 1)
     columns = SegmentColumns()

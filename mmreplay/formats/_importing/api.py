@@ -1,4 +1,4 @@
-"""The public call for importing, and its job: all sources are checked, and then each is stored."""
+"""`import_data`, and the `ImportJob` behind it, which checks all sources before it stores any."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -41,14 +41,16 @@ from mmreplay.formats._reading.names import TERMINALS
 
 @dataclass(frozen=True)
 class Imported:
-    """Made by `import_data`: what was understood.
+    """The result of `import_data`, which says how the sources were understood.
 
     Attributes:
         task, format, steps: The task's name, the source's format, and the number of steps.
-        episodes, terminated: How many episodes end, and how many of those in a terminal step.
-        mapping, skipped, notes: Which arrays became which fields, which were left out, and what to know.
+        episodes, terminated: How many episodes end, and how many of those end in a terminal step.
+        mapping: The name that each of the source's arrays was given.
+        skipped: The reason for each array that was left out.
+        notes: Messages about what the import assumed or corrected.
         is_new: False if the task had every source already. The counts are then the whole task's.
-        fields: What is stored, as in `Task.fields`.
+        fields: The fields that are stored, as in `Task.fields`.
     """
 
     task: str
@@ -92,7 +94,7 @@ class ImportJob(Closing):
         self._task_roles: Roles | None = None  # It is None if the task has no fields.
         self._format = ""
         self._source_fields: dict[Path, Field] = {}
-        self._notes: dict[str, None] = {}
+        self._notes: dict[str, None] = {}  # The keys are the messages. The dict serves as an ordered set.
         self.pending: list[_PendingSource] = []
         self._only_source = self._open(urls[0]) if len(urls) == 1 else None
 
@@ -111,7 +113,10 @@ class ImportJob(Closing):
             self._notes |= source.notes
 
     def find_task(self, name: str | None, append: bool) -> None:
-        """Settle the task's name, and look at the task if it exists."""
+        """Choose the task's name. If the task exists, read its attrs, fields and roles.
+
+        With `append` and no `name`, the buffer's only task is chosen, unless one is named after the source.
+        """
         paths = [self._only_source.root] if self._only_source else list(map(sources.path_of, self._urls))
         self._task_name = sources.default_task_name(paths) if name is None else name
         self._may_append = append
@@ -136,7 +141,8 @@ class ImportJob(Closing):
         first_pass = FirstPass()
         attrs = self._task_attrs or {}
         listed = list(attrs.get(SOURCES_ATTR, ()))
-        # Every source must have the rate of the first that has one, be that the task or a source.
+        # A task has one frame rate, in the attr `fps`. If the task has none yet, the first source that has
+        # one sets it, and the later sources must agree.
         rate_attrs, rate_owner = attrs, f"task {self._task_name!r}"
         for url in self._urls:
             with self._using(url) as source:
@@ -145,11 +151,14 @@ class ImportJob(Closing):
                 description = sources.describe_source(context)
                 if self._task_attrs is not None and not self._may_append:
                     self._require_same_import(context, description)
-                    self._may_append = True  # It goes on with a call that may have been cut short.
+                    # The task came from this first source, so this call repeats an earlier one. That one may
+                    # have been interrupted, so those of the other sources that the task lacks are appended.
+                    self._may_append = True
                     continue
                 fingerprint = SourceFingerprint.of(source, context.key)
-                is_first = sources.is_unlisted_first_source(attrs, description, context.key)
-                if is_first or fingerprint.is_among(listed, source.name):
+                # Release 1 stored no fingerprints, so a source that it imported is recognised in another way.
+                is_old_import = sources.was_imported_by_release_1(attrs, description, context.key)
+                if is_old_import or fingerprint.is_among(listed, source.name):
                     self._notes[f"skipped {source.name}, which the task has already"] = None
                     continue
                 counts = first_pass.add_source(context)
@@ -179,10 +188,12 @@ class ImportJob(Closing):
             )
 
     def _require_task_fits(self, roles: Roles) -> None:
+        """Refuse the sources if the existing task has other fields, or would cut their episodes at jumps."""
         name = self._task_name
         passes.require_fields_fit(self.pending[0].context, self._source_fields, roles, name)
+        task_cuts_at_jumps = bool(roles.cutting_successions())
         for pending in self.pending:
-            if pending.context.semantics.jumps == "allow" and roles.cutting_successions():
+            if pending.context.semantics.jumps == "allow" and task_cuts_at_jumps:
                 raise ArgumentError(
                     f"the observations in {redact_url(pending.url)} jump from step to step, and task "
                     f"{name!r} cuts its episodes at jumps. Choose another task with --task, or first call "
@@ -233,6 +244,7 @@ class ImportJob(Closing):
         return reduce(TaskSemantics.updated, (pending.context.semantics for pending in self.pending))
 
     def _fill(self, pending: _PendingSource, advance: Callable[[int], None], staged: Task) -> None:
+        """Store one source's steps in an empty task that is staged beside the real one."""
         internal.set_semantics(staged, self._semantics())
         passes.store_segments(pending.context, self._source_fields, staged, pending.counts, advance)
 
@@ -268,7 +280,7 @@ class ImportJob(Closing):
         with open(self._path, "r") as buffer:
             task = buffer[self._task_name]
             counts = SourceCounts(steps=len(task))
-            with suppress(AmbiguityError):  # Its steps form no episodes.
+            with suppress(AmbiguityError):  # If the ends of episodes are in doubt, none are counted.
                 terminated = task.episodes()["terminated"]
                 counts.episodes, counts.terminated = len(terminated), int(terminated.sum())
         return counts
@@ -293,58 +305,68 @@ def import_data(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Imported:
-    """Store data sets in a task, each wholly or not at all. The same call again does nothing.
+    """Store other libraries' data sets in a task. Each source is stored completely or not at all.
 
-    The reading is checked against the data first. No code from a source runs.
+    Before anything is written, the order of the rows and their flags are checked against the observations.
+    `help(mmreplay.formats)` describes that check, and how each format is read. No code from a source runs.
 
-    In `map`, `done`, `not_done`, `episode_starts` and `episode_ends` are marks, which become the two flags.
-    `derive_next_obs` drops each episode's last step, with its reward and its flag. By default `rows` is all
-    but the zeros at the end. `second_axis="steps"` also says that a list's dicts are episodes. Without
-    `codec`, images that are files are decoded; what a codec cannot hold gets zstd, with a note.
+    The task remembers its sources, even after their steps are evicted or cleared. A source that it has
+    imported before is skipped, and so is a copy of such a local file. Repeating a call therefore does
+    nothing. A source that has changed since it was imported from the same location is refused. Each `key` of
+    a file counts as a source of its own.
 
-    Pickles, PyTorch's format from before 1.6, and one record of RLDS are read whole. All else is streamed,
-    with about 10 bytes of memory a step, or 80 where rows change their order. Those rows, text tables, large
-    tensors, Fortran-ordered arrays and sources on a web server go through the temporary directory, which
-    `TMPDIR` chooses.
+    With `append`, the task may be any whose fields fit the source. The task keeps its own names for the
+    roles, and its dtypes, codecs and capacity. Each source is first written to a temporary task, so the disk
+    needs room for it twice. The task's other writers wait while the steps are copied from there.
 
-    A web server need list nothing. Of a Zarr store without consolidated metadata, only the arrays with usual
-    names and those in `--map` are found. A URL's query is never stored.
+    Pickles and PyTorch's files from before version 1.6 are read into memory whole, and RLDS is read one
+    record at a time. Everything else is streamed. That takes about 10 bytes of memory a step, or 80 if the
+    rows must be reordered. Reordered rows, text tables, large tensors, Fortran-ordered arrays and sources on
+    a web server are copied to the temporary directory, which you can choose with `TMPDIR`.
 
-    - The task remembers its sources, even after their steps are evicted or cleared. One that it has is
-      skipped, and so is a copy of a local file; each `--key` of a file counts as a source. One that has
-      changed in its place is refused.
-    - `--append` takes any task whose fields fit, with its own names for the roles, dtypes, codecs and
-      capacity. A source is gathered aside first, which needs room for it twice. The task's other writers wait
-      while it is copied in.
+    A source on a web server is read without listing its folders. So if it is a Zarr store without
+    consolidated metadata, only the arrays with usual names and those in `map` are found. A URL's query string
+    is never stored.
 
     Args:
-        source: A file, folder, URL or glob, or a list of those.
-        path: The buffer, which is created if need be.
-        task: The task's name. By default it comes from the source.
-        format: By default it is told by the content.
-        map: Our name for each array or group of theirs that has no usual one. "" leaves it out.
-        derive_next_obs: Make `next_obs` from the following step's `obs`.
+        source: A file, folder, URL or glob pattern, or a list of those.
+        path: The buffer, which is created if it does not exist.
+        task: The task's name. By default the task is named after the source.
+        format: The source's format. By default it is detected from the content.
+        map: A dict from the source's name of an array or group to the name that it should get. Usual
+            names are recognised without it. The new name "" leaves the array out. An array that gets the
+            name `done`, `not_done`, `episode_starts` or `episode_ends` is not stored itself, but is
+            converted to `terminals` and `truncations`.
+        derive_next_obs: Make `next_obs` from the following step's `obs`. Each episode's last step has no
+            following step, so it is dropped, together with its reward and its flag.
         key: The group inside the source that holds the data.
-        rows: How many rows are filled, in a source that was allocated whole.
-        second_axis: "envs" or "steps", for arrays with two leading axes; "values" if it is a step's own.
-        envs: How many environments take turns in the rows. With 1, their order is taken as it is. If the
-            observations jump all the same, the task gets `jumps="allow"`.
-        shuffled: The rows are transitions in no order, so none is linked to another.
-        codec: For the images, as in `Field`. Those that are files of that codec are stored as they are, and
-            with "keep" all that are files.
-        append: Add to the task if it exists. A source that it has taken in already is skipped.
+        rows: How many rows hold steps, if the source's arrays were allocated larger. By default only the
+            rows of zeros at the end are left out.
+        second_axis: What the arrays' second axis is. "envs" means (steps, environments), and "steps" means
+            (episodes, steps). "values" means that the axis belongs to one step's value. For a list of
+            dicts, "steps" says that each dict is an episode.
+        envs: How many environments take turns in the rows. With 1, the rows keep their order. If the
+            observations jump in the order that you have stated, the task gets `jumps="allow"`.
+        shuffled: Whether the rows are transitions in no order. No step is then linked to another.
+        codec: The codec for fields of images, as in `Field`. A source may hold its images as JPEG or PNG
+            files, which by default are decoded. They are stored unchanged if `codec` is their own format,
+            or is "keep". A field that the codec cannot hold gets zstd instead, and a note says so.
+        append: Add the steps to the task if it exists.
         dry_run: Read and check everything, and write nothing.
-        storage_options: For fsspec, such as credentials.
+        storage_options: Options for fsspec, such as credentials.
         progress: A function that is called with the work done so far and its total.
 
     Returns:
-        What was understood.
+        The counts of steps and episodes, the name that each array was given, and notes on what was assumed.
 
     Raises:
         FormatError: The source cannot be read, or its meaning is in doubt. The message names the remedy.
-        ArgumentError: The sources, or a source and the task, have different values for the attr `fps`.
+        ArgumentError: An argument is invalid, or does not apply to this source. It is also raised if the
+            frame rates (the attr `fps`) of the sources and the task differ, or if a source needs
+            `jumps="allow"` and the existing task cuts its episodes at jumps.
         NotFoundError: There is no such source.
-        ExistsError: The task exists, or a source has changed since the task took it in.
+        ExistsError: The task came from another source or with other options, and `append` is not set. Or a
+            source has changed since it was imported.
 
     Examples:
         >>> from mmreplay.formats import import_data

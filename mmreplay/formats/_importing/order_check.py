@@ -20,10 +20,10 @@ from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.observations import DISTINCT_SHARE, ObservationIndex, distinct_share
 from mmreplay.formats._reading.segment_columns import SegmentColumns, in_next_row
 
-_MOST_JUMPS = 0.4  # If a larger share of the steps jumps, the cause is not resets.
+_MOST_JUMPS = 0.4  # If a larger share of the steps jumps, unmarked resets cannot be the cause.
 _JUMPS_NOTE = "of {1} steps inside episodes, {0} have a next_obs that is not the following obs"
-_DOUBTED = ("terminals", "done")  # People use these names for other things too.
-_SUSPICIOUS_SHARE = 0.4  # So many episodes of one step are taken for a sign that something else is meant.
+_DOUBTED = ("terminals", "done")  # Sources also use these for 1 - done, or for reaching a goal.
+_SUSPICIOUS_SHARE = 0.4  # If this share of the episodes has one step, a flag probably means something else.
 
 FlagMasks = dict[str, Mask]
 """A segment's flags and marks, by their standard names."""
@@ -34,12 +34,15 @@ class _Corrections:
     """What the check has found. Its masks have the rows in the source's order."""
 
     flags: dict[str, Mask | None] = field(default_factory=dict)  # New masks by name. None drops the column.
-    streams: list[Ids] | None = None  # The rows of each stream, unless all rows stay as they are.
+    streams: list[Ids] | None = None  # The rows of each stream, or None if all rows stay as they are.
     resets: Mask | None = None  # The steps after which a reset had no mark.
 
 
 def check_segment(context: ImportContext, segment: Segment, number: int) -> Iterator[Segment]:
-    """Yield a corrected segment for each stream in the given one, which has that `number` in its source."""
+    """Yield a corrected segment for each stream in the given segment.
+
+    `number` is the segment's position in its source. The second pass finds the first pass's result by it.
+    """
     count = segment.columns.count_steps(segment.where)
     if (context.envs or 1) > 1 and not segment.may_hide_resets:
         raise ArgumentError(
@@ -69,16 +72,19 @@ def check_segment(context: ImportContext, segment: Segment, number: int) -> Iter
 
 
 def _has_regular_shapes(segment: Segment, count: int) -> bool:
-    """Return whether there is one row and one of each flag a step. Normalising deals with the rest."""
+    """Return whether each standard array has one row a step, and each flag one value a step.
+
+    Other segments are not checked. `normalize_segment` fits their lengths, or refuses them.
+    """
     flags = segment.columns.select(*names.FLAGS)
     are_single = all(len(path) == 1 and math.prod(flag.shape) == count for path, flag in flags.items())
     return are_single and segment.columns.select(*names.CORE).lengths <= {count}
 
 
 class _OrderCheck:
-    """The check of one segment. It keeps a current order of the rows, which its steps improve in turn.
+    """The check of one segment. It keeps a current order of the rows, which each stage of `run` may improve.
 
-    The properties give the rows in that order.
+    The properties give their values in that order.
     """
 
     def __init__(self, context: ImportContext, segment: Segment, count: int) -> None:
@@ -92,6 +98,7 @@ class _OrderCheck:
         self._is_last[-1] = True
 
     def run(self) -> _Corrections:
+        """Return the corrections. Raise `FormatError` if only the user can say what the rows mean."""
         segment = self._segment
         has_next_obs = bool(self._index.pairs)
         if segment.may_hide_resets:
@@ -150,19 +157,21 @@ class _OrderCheck:
                 yield name, self._context.their_name(name), mask
 
     def _in_source_order(self, mask: Mask) -> Mask:
-        found = np.zeros(self._index.count, bool)
-        found[self._order] = mask
-        return found
+        """Convert a mask from the current order to the source's. Rows that were dropped are not set."""
+        reordered = np.zeros(self._index.count, bool)
+        reordered[self._order] = mask
+        return reordered
 
     def _set_flag(self, name: str, mask: Mask) -> None:
         self._source_flags[name] = self._found.flags[name] = self._in_source_order(mask)
 
     def _reorder(self, rows: Ids, is_last: Mask) -> None:
-        """Go on with those `rows` of the current order."""
+        """Keep only `rows`, which are positions in the current order, and make them the new order."""
         self._order = np.arange(self._index.count)[self._order][rows]
         self._is_last = is_last
 
     def _separate_streams(self) -> None:
+        """If several environments take turns in the rows, put each one's rows together."""
         streams = reordering.find_streams(self._context, self._segment, self._index, self._ends)
         if not streams:
             return
@@ -176,10 +185,12 @@ class _OrderCheck:
         goes_on, has_successor = self._goes_on, ~self._is_last
         for name, theirs, mask in self._doubted_flags():
             on_where_set, on_where_clear = goes_on[mask & has_successor], goes_on[~mask & has_successor]
+            # The flag is plausible as it is if the observations mostly break off where it is set.
             if not len(on_where_set) or on_where_set.mean() <= 0.5:
                 continue
             has_evidence = (~mask).any() and (len(on_where_clear) or len(on_where_set) > 1)
             row_before = in_next_row(mask) & has_successor
+            # It is inverted if they go on in at most one in twenty of the rows where it is clear.
             if has_evidence and on_where_clear.sum() <= len(on_where_clear) / 20:
                 self._set_flag(name, ~mask)
                 taken_as = "1 - done, since episodes go on where it is set and nowhere else"
@@ -203,7 +214,7 @@ class _OrderCheck:
         next_obs = index.next_obs_hashes[self._order] if index.pairs else None
         if not _is_padding(repeated, ends, obs, next_obs):
             return
-        # Where nothing moves in the other rows either, these are as real as those: a bandit's, perhaps.
+        # If the observation never changes in the other rows either, as with a bandit, repeats are real steps.
         if self._segment.may_hide_resets and len(np.unique(obs[~repeated])) == 1:
             return
         if names.REWARDS in self._segment.columns:
@@ -256,7 +267,7 @@ class _OrderCheck:
     def _relink(self) -> None:
         """Join runs of rows whose successors lie elsewhere, if observations are distinct enough to tell."""
         index, ends, goes_on = self._index, self._ends, self._goes_on
-        loose = ~ends & ~goes_on
+        loose = ~ends & ~goes_on  # These rows end no episode, and yet do not lead to the following row.
         if not loose.any():
             return
         # The last row of any unfinished run is loose. That matters only if it leads to the first row.
@@ -297,7 +308,11 @@ class _OrderCheck:
             _note_frequent_jumps(context, jump_count, inner_count)
 
     def _refuse_flag_on_most_rows(self) -> None:
-        """Among rows in no order, nothing else shows an inverted flag, and plain `sample` would serve it."""
+        """Refuse a flag that is set on most rows, since it is probably inverted.
+
+        The rows are in no known order, so their observations cannot settle that, and `sample` would return
+        the wrong flag without any error.
+        """
         for name, theirs, mask in self._doubted_flags():
             if mask.mean() > 0.5:
                 raise FormatError(
@@ -307,6 +322,7 @@ class _OrderCheck:
                 )
 
     def _note_lost_last_observations(self) -> None:
+        """Tell the user if truncated steps seem to have the observation after the reset as `next_obs`."""
         truncated = self._flags.get("truncations", np.zeros_like(self._is_last)) & ~self._is_last
         if truncated.sum() > 2 and self._goes_on[truncated].all():
             self._context.add_counted_note(
@@ -327,9 +343,9 @@ def judge_jumps_in_fixed_order(context: ImportContext) -> None:
 
 
 def _note_frequent_jumps(context: ImportContext, jumps: int, inner_steps: int) -> None:
-    """Say that many steps jump. They are stored all the same.
+    """Tell the user that many steps jump. They are stored all the same.
 
-    Unless the user has vouched for their order, no view joins them.
+    If the user has stated their order with `envs`, let the task allow jumps. Otherwise no view joins them.
     """
     if context.envs is None:
         outcome = (
@@ -354,7 +370,7 @@ def _episode_ends(flags: FlagMasks, count: int) -> Mask:
             ends[:-1] |= mask[1:]
         elif name == "not_done":
             ends |= ~mask
-        elif not (name == "terminals" and "episode_ends" in flags):
+        elif not (name == "terminals" and "episode_ends" in flags):  # `episode_ends` overrules `terminals`.
             ends |= mask
     return ends
 
@@ -373,8 +389,8 @@ def _same_as_before(hashes: Array) -> Mask:
 def _is_padding(repeated: Mask, ends: Mask, obs: Array, next_obs: Array | None) -> bool:
     """Return whether the `repeated` ends are padding. `obs` and `next_obs` are the hashes of the rows.
 
-    Each must be zeros, or repeat the episode's last row or last observation. They must also fill all episodes
-    up to one length, or be common where observations otherwise hardly recur.
+    Each of those rows must be zeros, or repeat its episode's last row or last observation. They must also
+    fill all episodes up to one length, or be common while observations otherwise hardly recur.
     """
     is_idle = _same_as_before(obs)
     if next_obs is not None:

@@ -25,8 +25,9 @@ from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
 
-_MOST_ONE_STEP_SHARE = 0.9
-_MOST_VARIABLE_ROWS = 128  # The size of variable-length values is not known before they are read.
+_MOST_ONE_STEP_SHARE = 0.9  # A source is refused if this share of its episodes has a single step.
+# A block of variable-length values has at most this many rows, since their size is not known beforehand.
+_MOST_VARIABLE_ROWS = 128
 
 
 @dataclass
@@ -62,7 +63,7 @@ class FirstPass:
 
     def __init__(self) -> None:
         self._row_types: dict[Path, _RowType] = {}
-        # The field that a column names, if it holds text, ragged values or image files.
+        # The field that each column's dtype carries, if the column holds text, ragged values or image files.
         self._declared: dict[Path, Field | None] = {}
         self._video_fields: set[Path] = set()
 
@@ -85,7 +86,10 @@ class FirstPass:
         return counts
 
     def _merge_row_types(self, context: ImportContext, segment: Segment) -> None:
-        """Widen the dtypes for a segment, and leave out the fields that it lacks or has in another shape."""
+        """Widen the dtypes for a segment, and leave out the fields that it lacks or has in another shape.
+
+        Raise `FormatError` if that would leave out all of a standard array, such as `obs`.
+        """
         given = {path: _RowType(column.shape[1:], column.dtype) for path, column in segment.columns.items()}
         known = self._row_types = self._row_types or dict(given)
         for path in known | given:
@@ -105,7 +109,7 @@ class FirstPass:
                 context.skip(path, "not alike in all episodes or files")
 
     def fields(self, context: ImportContext) -> dict[Path, Field]:
-        """Return the fields for the sources so far. `obs` and `next_obs` get the same one where they can."""
+        """Return the fields for the sources so far. `obs` and `next_obs` get equal fields where they can."""
         types = dict(self._row_types)
         for path, obs_type in self._row_types.items():
             merged = _merge(obs_type, types.get(names.next_path(path))) if path[0] == "obs" else None
@@ -134,7 +138,7 @@ class FirstPass:
 
 
 def _merge(first: _RowType | None, other: _RowType | None) -> _RowType | None:
-    """Return a type that holds both, or None if one is missing or their squeezed shapes differ."""
+    """Return a type that holds both, or None if one is missing or their shapes differ beyond axes of 1."""
     if first is None or other is None or squeezed(first.shape) != squeezed(other.shape):
         return None
     return _RowType(first.shape, np.result_type(first.dtype, other.dtype))
@@ -173,7 +177,7 @@ def read_blocks(segment: Segment, fields: Mapping[Path, Field]) -> Iterator[dict
 
 
 def _path_in_task(path: Path, roles: Roles) -> Path:
-    """Return the task's field for one of a source's. A task may have its own name for each role."""
+    """Return the path in the task of a source's field. A task may have its own name for each role."""
     return (*roles.names.get(path[0], path[:1]), *path[1:])
 
 
@@ -254,6 +258,7 @@ def store_segments(
 def _restore_exported_labels(
     context: ImportContext, task: Task, file_labels: list[tuple[int, dict[str, Label]]]
 ) -> None:
+    """Store the labels from our own exports. `file_labels` has each file's first id and its labels."""
     stops = [*(start for start, _ in file_labels[1:]), task.stop]
     for (start, labels), stop in zip(file_labels, stops, strict=True):
         if labels and context.derive_next_obs:

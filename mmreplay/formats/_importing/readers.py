@@ -27,7 +27,7 @@ from mmreplay.formats._importing.order_check import check_segment
 from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
 from mmreplay.formats._reading.normalize import normalize_segment
 
-# Each has `recognises(context)` and `read(context)`. They are tried in this order.
+# Each module has `recognises(context)` and `read(context)`. They are tried in this order.
 READERS: dict[str, ModuleType] = {
     "rlds": rlds,
     "dopamine": dopamine,
@@ -56,7 +56,10 @@ ALIASES = {
 
 
 def detect_format(context: ImportContext, given: str | None) -> str:
-    """Return the name in `READERS` of the given format, or else of the first that fits the source."""
+    """Return the name in `READERS` of the given format, or else of the first that fits the source.
+
+    Raise `FormatError` if none fits.
+    """
     source = context.source
     with reading_as(source.name, "a data set"):
         if given == "d3rlpy" and d3rlpy.recognises(context):

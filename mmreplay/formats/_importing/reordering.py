@@ -1,4 +1,8 @@
-"""Finding the true order of a segment's rows: environments that take turns, a ring, or shuffled rows."""
+"""Finding the true order of a segment's rows: environments that take turns, a ring, or shuffled rows.
+
+A *lag* is the number of rows from a step to the next step of its environment. If N environments take turns,
+the lag is N.
+"""
 
 import math
 
@@ -12,8 +16,9 @@ from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.observations import ObservationIndex, is_float_vector
 
 _MOST_ENVS = 1 << 16
-_PROBED_ROWS = 64
-_MOST_LAGS = 8
+_PROBED_ROWS = 64  # About this many rows are searched for, to propose lags.
+_MOST_LAGS = 8  # This many of the proposed lags are tried on all rows.
+# Without `next_obs`, a lag shows only in the likeness of observations. These three bound that search.
 _MOST_ENVS_BY_LIKENESS = 256
 _LEAST_ROUNDS = 8  # Likeness counts only if each environment has that many rows.
 _MOST_COMPARED_ROWS = 512
@@ -38,7 +43,11 @@ def find_streams(context: ImportContext, segment: Segment, index: ObservationInd
 
 
 def _split_by_numbers(context: ImportContext, segment: Segment, ends: Mask) -> list[Ids]:
-    """Split by a column of environment or episode numbers, if one changes inside an episode and returns."""
+    """Return the rows of each environment or episode number, if a column shows that those take turns.
+
+    They take turns if a number gives way to another in the middle of an episode, and later comes again.
+    Otherwise return an empty list.
+    """
     for is_number in (names.is_env_number, names.is_episode_number):
         for path, column in segment.columns.items():
             if not is_number(path) or math.prod(column.shape) != len(ends) or column.dtype.hasobject:
@@ -59,7 +68,10 @@ def _split_by_numbers(context: ImportContext, segment: Segment, ends: Mask) -> l
 
 
 def _count_envs_by_next_obs(where: str, index: ObservationIndex, ends: Mask) -> int:
-    """Return the *lag* at which `next_obs` most often comes back as an `obs`, or 1 if no lag stands out."""
+    """Return the lag at which `next_obs` most often comes back as an `obs`, or 1 if no lag stands out.
+
+    Raise `FormatError` if two lags fit equally well, or if the rows may be N-step transitions.
+    """
     if (index.goes_on | ends)[:-1].all() and ends.mean() <= 0.5:
         return 1
     obs, next_obs = index.obs_hashes, index.next_obs_hashes
@@ -78,6 +90,7 @@ def _count_envs_by_next_obs(where: str, index: ObservationIndex, ends: Mask) -> 
             f"in {where}, next_obs is as often the obs {best} rows on as that {rivals[0]} rows on; say how "
             "many environments take turns, with --envs"
         )
+    # In N-step transitions, an episode's last N rows all have its final observation as their `next_obs`.
     shares_next_obs = (next_obs[1:] == next_obs[:-1]) & (obs[1:] != obs[:-1]) & (next_obs[1:] != 0)
     if index.is_distinct and shares_next_obs.sum() >= (index.count - matches[best]) / 4:
         raise FormatError(
@@ -91,7 +104,7 @@ def _count_envs_by_next_obs(where: str, index: ObservationIndex, ends: Mask) -> 
 def _refuse_if_alike_at_a_lag(where: str, index: ObservationIndex, ends: Mask) -> None:
     """Without `next_obs`, look for a lag at which observations are much closer than in adjacent rows.
 
-    That proves nothing, so the user is asked to say how many environments there are.
+    Such a lag is no proof, so raise a `FormatError` that asks the user how many environments there are.
     """
     obs = next(filter(is_float_vector, index.obs_columns), None)
     if obs is None:
@@ -108,7 +121,8 @@ def _refuse_if_alike_at_a_lag(where: str, index: ObservationIndex, ends: Mask) -
             return np.asarray(np.median(np.abs(others - head[: len(others)]), axis=0))
 
     adjacent = distances(head[1:])
-    # A single environment may swing to and fro, but some element of its observation moves slowly.
+    # If some element is far closer in adjacent rows than in random ones, the rows are one environment's.
+    # One such element is enough, since the others may swing to and fro.
     if (adjacent < distances(np.random.default_rng(0).permutation(head)) / 5).any():
         return
     lengths = np.diff(np.flatnonzero(ends[:count]), prepend=-1)
@@ -133,7 +147,7 @@ def relink_runs(
         loose: The last rows of runs that end no episode. Such a *tail* is joined to the *head* of another
             run if its `next_obs` is that row's `obs`, and no other row's.
         may_follow: The rows that are not marked as the first of an episode.
-        is_discrete: Whether observations may be equal by chance. Half of the tails must find a head then.
+        is_discrete: Whether observations may be equal by chance. If so, half the tails must find a head.
     """
     count = len(obs)
     tails, by_hash = np.flatnonzero(loose), np.argsort(obs, kind="stable")

@@ -1,4 +1,4 @@
-"""Which sources an import has, and which of them a task has taken in already.
+"""Finding the sources of an import, and recognising those that a task has imported before.
 
 A task lists the `SourceFingerprint` of each source in the attr `SOURCES_ATTR`. It also describes the source
 that created it in `FIRST_SOURCE_ATTR`, with the options, which is all that release 1 stored.
@@ -66,6 +66,7 @@ def path_of(url: str) -> str:
 def default_task_name(paths: Sequence[str]) -> str:
     """Name a task after its source's file or folder, or after the folder that several sources share."""
     common = posixpath.commonpath([f"/{redact_url(path)}" for path in paths])
+    # Minari, TorchRL and others give these names to the parts of every data set, so they identify none.
     names = [name for name in common.split("/") if name not in ("", "data", "main_data.hdf5", "storage")]
     return _SUFFIXES.sub("", names[-1] if names else "") or "data"
 
@@ -79,7 +80,7 @@ class SourceFingerprint(NamedTuple):
 
     @classmethod
     def of(cls, source: ImportSource, key: str | None) -> "SourceFingerprint":
-        """Each `key` of a file counts as a source of its own."""
+        """Return a source's fingerprint. Each `key` of a file counts as a source of its own."""
 
         def with_key(text: str) -> str:
             return text and hashlib.sha256(ascii((text, key)).encode()).hexdigest()[:24]
@@ -87,7 +88,10 @@ class SourceFingerprint(NamedTuple):
         return cls(with_key(source.address), source.stamp(), with_key(source.digest()))
 
     def is_among(self, listed: Sequence[Sequence[str]], name: str) -> bool:
-        """Return whether this source or a copy is listed. Refuse it, by `name`, if it has changed since."""
+        """Return whether this source, or a copy of it, is among the `listed` fingerprints.
+
+        Raise `ExistsError` if its address is listed, but the source has changed. `name` is for that message.
+        """
         others = [SourceFingerprint(*entry) for entry in listed]
         if any(map(self._is_same, others)):
             return True
@@ -127,10 +131,13 @@ def is_first_source(attrs: Mapping[str, Any], description: Mapping[str, str]) ->
     )
 
 
-def is_unlisted_first_source(
+def was_imported_by_release_1(
     attrs: Mapping[str, Any], description: Mapping[str, str], key: str | None
 ) -> bool:
-    """Return whether release 1 created the task from this source, which is then known by name and stamp."""
+    """Return whether this source created the task, and yet has no fingerprint in the task's attrs.
+
+    That is so in a task from release 1. The source can then be recognised only by its name and its stamp.
+    """
     compared = ("from", "stamp", "options") if key else ("from", "stamp")  # The options hold the key.
     stamps = {SourceFingerprint(*entry).stamp for entry in attrs.get(SOURCES_ATTR, ())}
     is_first = is_first_source(attrs, {name: description[name] for name in compared})

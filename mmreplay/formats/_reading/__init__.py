@@ -1,6 +1,6 @@
 """What the readers of all formats share. `formats/_importing` describes the whole course of an import.
 
-`context` holds what a reader is given and what it yields, and `segment_columns` its columns.
+`context` defines what a reader is given and the segments that it yields. `segment_columns` has their columns.
 `names` finds the standard names, and `normalize` gives every segment the same form. Each of the other modules
 deals with one way to lay out steps in arrays.
 

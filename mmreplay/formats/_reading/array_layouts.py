@@ -29,6 +29,7 @@ from mmreplay.formats._reading.segment_columns import (
     ring_order,
 )
 
+# Under these names, a file may state how many rows are written, and whether its ring is full.
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _FULL = ("full", "isfull")
 _ENDING_PATHS = [(name,) for name in names.ENDING]
@@ -66,7 +67,7 @@ def take_written_rows(
         context.note(f"the arrays are taken as a ring whose oldest row is {cursor}")
     written = SegmentColumns(columns)
     for path, column in columns.items():
-        # A longer array has a row a step too, unless the others are full and it has values beyond them.
+        # A longer array is cut like the others, unless they are full and it has values beyond their end.
         is_longer = column.shape[0] > room
         has_more = is_longer and count >= room and SegmentColumns({path: column}).count_written_rows(room)
         if (is_longer and not has_more) or column.shape[0] in lengths:
@@ -77,7 +78,7 @@ def take_written_rows(
 def drop_spare_rows(
     context: ImportContext, tree: Mapping[Any, Any], columns: SegmentColumns, where: str
 ) -> SegmentColumns:
-    """Return the written rows of arrays that are no ring. `obs` may have one more, which stays if written."""
+    """Return the written rows of arrays that are not a ring. An extra row of `obs` is kept if written."""
     room = columns.count_steps(where)
     cursor = names.find_stated_number(tree, names.CURSORS, room)
     longer_obs = columns.select("obs").with_length(room + 1)
@@ -118,15 +119,15 @@ def _count_steps_before_zeros(columns: SegmentColumns, room: int, stated: int | 
     With discrete observations a real step can be all zeros. So the zeros at the end count as steps if their
     run is not much longer than the longest one before, unless the file has `stated` where the steps stop.
     """
-    telling = _zero_if_unwritten(columns)
-    count = telling.count_written_rows()
+    indicators = _zero_if_unwritten(columns)
+    count = indicators.count_written_rows()
     if count >= room or count == stated or not columns.has("obs"):
         return count
     if not ObservationIndex(columns, room).is_discrete:
         return count
-    is_zero = ObservationIndex(columns, count).hash_rows(telling.values()) == 0
+    is_zero = ObservationIndex(columns, count).hash_rows(indicators.values()) == 0
     longest_run = max((stop - start for start, stop in true_runs(is_zero, 0)), default=0)
-    return room if telling.lengths == {room} and room - count <= 2 * longest_run + 1 else count
+    return room if indicators.lengths == {room} and room - count <= 2 * longest_run + 1 else count
 
 
 def _zero_if_unwritten(columns: SegmentColumns) -> SegmentColumns:
@@ -178,7 +179,10 @@ def apply_last_observations(
 
 
 def detect_second_axis(context: ImportContext, columns: SegmentColumns, where: str) -> str | None:
-    """Return "envs" or "steps", or None if the second axis belongs to a step's own values."""
+    """Return "envs" or "steps", or None if the second axis belongs to a step's own values.
+
+    Raise `FormatError` if the arrays seem to have two leading axes, and nothing shows which is which.
+    """
     if context.second_axis:
         return None if context.second_axis == "values" else context.second_axis
     flags = columns.select(*names.FLAGS)
@@ -223,7 +227,10 @@ def _leading_shape(columns: SegmentColumns) -> tuple[int, ...] | None:
 
 
 def _infer_axis(columns: SegmentColumns, shape: tuple[int, ...], has_wide_flags: bool) -> str | None:
-    """Tell the layout by where `obs` has one more entry, by `next_obs`, or by a flag at each row's end."""
+    """Tell the layout by where `obs` has one more entry, by `next_obs`, or by a flag at each row's end.
+
+    Return None if there is no such sign. `has_wide_flags` says that a flag has several values in each row.
+    """
     for path, obs in columns.select("obs").items():
         if obs.shape[:2] != shape and (obs.shape[2:] or has_wide_flags):
             if not (has_wide_flags or columns.has("rewards")):
@@ -235,6 +242,7 @@ def _infer_axis(columns: SegmentColumns, shape: tuple[int, ...], has_wide_flags:
             before, after = np.asarray(obs[:count]), np.asarray(next_obs[:count])
             down = _equal_share(before[1:], after[:-1])
             across = _equal_share(before[:, 1:], after[:, :-1])
+            # Time runs along the axis on which `next_obs` matches the following `obs` clearly more often.
             if max(down, across) > max(0.2, 2 * min(down, across)):
                 return "envs" if down > across else "steps"
     if has_wide_flags:
@@ -303,8 +311,8 @@ def _split_rows(
     are_streams = _goes_on_after_an_end(columns, ends)
     for index, row_ends in enumerate(ends):
         row = columns.take_index(index, axis=0)
-        telling = _zero_if_unwritten(row.take(range(width)))
-        count = context.memoize((where, index), telling.count_written_rows)
+        indicators = _zero_if_unwritten(row.take(range(width)))
+        count = context.memoize((where, index), indicators.count_written_rows)
         if count < width:
             context.note("the zeros at the end of an episode are taken as padding")
         has_last_values = any(length > width for length in row.lengths)

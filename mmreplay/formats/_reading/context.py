@@ -90,13 +90,14 @@ class ImportContext(ImportOptions):
 
     mapping: dict[str, str] = field(default_factory=dict)  # Our name for each array that is stored.
     skipped: dict[str, str] = field(default_factory=dict)  # The reason for each array that is left out.
-    seen_names: set[str] = field(default_factory=set)  # All that `--map` could name.
+    seen_names: set[str] = field(default_factory=set)  # Every array or group that `--map` could name.
     attrs: dict[str, Any] = field(default_factory=dict)
     takes_text: bool = False  # Whether columns of text are stored. Otherwise they are left out.
     video_fields: set[Path] = field(default_factory=set)  # The fields that were decoded from video.
     tuple_order: list[str] = field(default_factory=list)  # The standard names, if steps are tuples.
     allows_jumps: bool = False  # Whether the steps are in order although their observations jump.
-    # In the segments whose order the format fixes: the steps that end no episode, and those that jump.
+    # These count, over the segments whose order the format fixes, the steps that end no episode, and how many
+    # of those steps jump.
     inner_steps: int = 0
     inner_jumps: int = 0
 
@@ -130,11 +131,11 @@ class ImportContext(ImportOptions):
         self.is_first_pass = False
 
     def skip(self, path: Path, reason: str) -> None:
-        """Record that the column which has that new name is left out."""
+        """Record that a column is left out. `path` is its new name, but the user is shown the source's."""
         self.skipped.setdefault(self.their_name("/".join(path)), reason)
 
     def add_attrs(self, attrs: Mapping[str, Any]) -> None:
-        """Add the attrs of one of the source's files. All the files must have the same rate."""
+        """Add the attrs of one of the source's files. All the files must have the same frame rate."""
         require_same_rate(self.attrs, attrs, f"one file of {self.source.name}", "another")
         self.attrs |= attrs
 
@@ -194,7 +195,7 @@ class ImportContext(ImportOptions):
         return self.read_description(description)
 
     def read_description(self, description: Any) -> dict[Path, Path] | None:
-        """Return the field that each array of an export is, or None if this is no description of ours.
+        """Map each array of an export to its field's path. Return None if we did not write the description.
 
         The rest of the description, which `Export.describe` has written, goes into this context.
         """
@@ -214,15 +215,16 @@ class ImportContext(ImportOptions):
         return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}
 
     def name_columns(
-        self, tree: Mapping[Any, Any], fixed: Mapping[Path, Path] | None = None
+        self, tree: Mapping[Any, Any], renames: Mapping[Path, Path] | None = None
     ) -> SegmentColumns:
         """Return the arrays of a tree that can be stored, under their new names, and record the others.
 
-        `fixed` holds the new names that the format decides.
+        `renames` holds the new paths that the format prescribes. The empty path leaves an array out. Raise
+        `FormatError` if two arrays would get one name, or if one with a standard name cannot be stored.
         """
         arrays = self._find_arrays(tree)
         columns = SegmentColumns()
-        for path, ours in names.rename_paths(arrays, self.chosen_names, fixed or {}).items():
+        for path, ours in names.rename_paths(arrays, self.chosen_names, renames or {}).items():
             theirs = "/".join(path)
             if not ours:
                 self.skipped.setdefault(theirs, "left out")
@@ -243,7 +245,7 @@ class ImportContext(ImportOptions):
         return columns
 
     def _find_arrays(self, tree: Mapping[Any, Any]) -> dict[Path, Any]:
-        """Return the leaves of a tree that are no single values. A single value may be the rate."""
+        """Return the leaves of a tree except single values. A single `fps` is added to the attrs."""
         leaves = flatten_tree(tree)
         for name in self.ragged_groups:
             if (name,) not in leaves:
@@ -268,11 +270,14 @@ class ImportContext(ImportOptions):
         leaves[group] = as_ragged(values, lengths, is_utf8=name in self.utf8_groups)
 
     def _as_column(self, value: Any, theirs: str, ours: Path) -> Any:
-        """Return text or image files as a column that names its field, and anything else as it is."""
+        """Turn text or image files into a column that can be stored. Return anything else as it is.
+
+        Raise `FormatError` for an array that lacks chunks, unless the user has named it or has given `rows`.
+        """
         if isinstance(value, IncompleteColumn) and not (self.rows or theirs in self.chosen_names):
             raise FormatError(
-                f"{theirs} in {self.source.name} {value.lack}. If the copy is incomplete, fetch it "
-                f"again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
+                f"{theirs} in {self.source.name} {value.what_is_missing}. If the copy is incomplete, fetch "
+                f"it again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
                 "first rows were written, --rows"
             )
         if self.takes_text:
@@ -289,7 +294,7 @@ def as_mapping(node: Any) -> Mapping[Any, Any]:
 
 
 def keys_by_role(node: Any) -> dict[str, str]:
-    """Return a key that spells it for each standard name that the top level of a tree has."""
+    """Map standard names to the top-level keys of a tree that spell them, as in `{"actions": "acts"}`."""
     keys = [key for key in as_mapping(node) if isinstance(key, str)]
     return {role: key for key in keys for role in names.standard_names([key]).values()}
 

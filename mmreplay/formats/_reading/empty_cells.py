@@ -16,7 +16,10 @@ from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 
 def fill_next_obs_in_lists(obs: Sequence[Any], next_obs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Return `next_obs` with `obs` in the place of each None, and a tree with the mask if there was one."""
+    """Return `next_obs` with `obs` in the place of each None, and a dict to add to the source's tree.
+
+    That dict holds the mask of the rows that were None. It is empty if there were no such rows.
+    """
     lacks = np.array([after is None for after in next_obs], bool)
     filled = [before if after is None else after for before, after in zip(obs, next_obs, strict=True)]
     return filled, {names.LACKS_SUCCESSOR: lacks} if lacks.any() else {}
@@ -71,8 +74,8 @@ def fold_rows_without_actions(context: ImportContext, columns: SegmentColumns, w
     )
     context.add_counted_note("the last step has no row after it, and is dropped", int(not final[-1]))
     steps = np.flatnonzero(~final[:-1])
-    found = lenient.take(steps)
-    found |= {names.next_path(path): obs for path, obs in columns.select("obs").take(steps + 1).items()}
+    result = lenient.take(steps)
+    result |= {names.next_path(path): obs for path, obs in columns.select("obs").take(steps + 1).items()}
     for name, mask in flags.items():
-        found[name,] = mask[steps] | (mask & final)[steps + 1]
-    return found | {("episode_ends",): final[steps + 1]}
+        result[name,] = mask[steps] | (mask & final)[steps + 1]
+    return result | {("episode_ends",): final[steps + 1]}

@@ -10,7 +10,7 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")
-"""These say where episodes end. An import turns them into the two flags, and does not store them."""
+"""These arrays say where episodes end. An import turns them into the two flags, and does not store them."""
 FLAGS = ("terminals", "truncations", *MARKS)
 """The two flags and the marks."""
 ENDING = ("terminals", "truncations", "done")
@@ -26,7 +26,7 @@ LACKS_SUCCESSOR = "\0"
 TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
 LACKS_NEXT_OBS = (LACKS_SUCCESSOR,)
 
-# Spellings, as `normalize_name` gives them.
+# These spellings are as `normalize_name` gives them. A *cursor* is the row that a ring would write next.
 CURSORS = "ptr pos position idx index cursor top ctr pointer insertindex nextidx".split()  # noqa: SIM905
 _EPISODE_NUMBERS = "episodeindex episodeid episodeidx episode trajid trajectoryid epid epsid".split()  # noqa: SIM905
 _ENV_NUMBERS = ("env", "envid", "envidx", "envindex", "environmentid")
@@ -51,7 +51,10 @@ def next_path(path: Path) -> Path:
 
 
 def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[str, str]:
-    """Return the standard name for each of the names that spells one. Those in `taken` are not given out."""
+    """Map each name that is a known spelling to its standard name, as in `{"acts": "actions"}`.
+
+    The standard names in `taken` are not given out. Raise `FormatError` if two names fit one equally well.
+    """
     found: dict[str, str] = {}
 
     def assign(role: str, ranks: list[list[str]]) -> None:
@@ -78,28 +81,29 @@ def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[
 
 
 def _present_ranks(names: Collection[str], ranks: list[list[str]]) -> list[list[str]]:
-    """Return the ranks of spellings in which one of the names is found, best first."""
+    """Return the ranks that hold one of the names. A *rank* is a list of equally good spellings."""
     return [rank for rank in ranks if any(is_spelled(name, rank) for name in names)]
 
 
 def rename_paths(
-    paths: Collection[Path], chosen: Mapping[str, str], fixed: Mapping[Path, Path]
+    paths: Collection[Path], chosen: Mapping[str, str], format_renames: Mapping[Path, Path]
 ) -> dict[Path, Path]:
-    """Return each path's new one: by the user's choice, else by the format's `fixed` ones, else by spelling.
+    """Return the new path of each array. An empty new path leaves the array out.
 
-    A choice names a field or a group, with "/" between the levels. An empty new path leaves the array out.
+    The names that the user has `chosen` come first, then `format_renames`, and then the usual spellings. The
+    user may rename an array or a group, and writes "/" between the levels.
     """
     choices = {tuple(old.split("/")): tuple(filter(None, new.split("/"))) for old, new in chosen.items()}
     renamed = _apply_rules(paths, choices, set())
     rest = [path for path in paths if path not in renamed]
-    renamed |= _apply_rules(rest, fixed, _core_names_in(renamed.values()))
+    renamed |= _apply_rules(rest, format_renames, _core_names_in(renamed.values()))
     rest = [path for path in paths if path not in renamed]
     taken = _core_names_in(renamed.values())
     standard = standard_names(dict.fromkeys(path[0] for path in rest), taken)
     for name, *inner in rest:
-        # Every batch has the key "ids", so no field may have it.
-        own = f"source_{name}" if name == "ids" or name in taken else name
-        renamed[name, *inner] = (standard.get(name, own), *inner)
+        # An array cannot keep a name that another has been given, nor "ids", which is a key of every batch.
+        fallback = f"source_{name}" if name == "ids" or name in taken else name
+        renamed[name, *inner] = (standard.get(name, fallback), *inner)
     return renamed
 
 

@@ -110,7 +110,7 @@ def _derive_next_obs(context: ImportContext, columns: SegmentColumns) -> Segment
             columns.sum_rewards(dropped),
             columns.sum_rewards(),
         )
-    return columns.fold_final_rows(ends)
+    return columns.to_transitions(ends)
 
 
 def _drop_steps_without_next_obs(
@@ -151,7 +151,7 @@ def derive_end_flags(
     """Return the terminals and the truncations, from all the flags, marks and episode numbers there are."""
     given = columns.read_masks(names.FLAGS, segment.where)
     is_numbered = any(map(names.is_episode_number, columns))
-    if "not_done" in given:
+    if "not_done" in given:  # Beside `done`, it tells the terminal steps from the time limits.
         given.setdefault("terminals" if "done" in given else "done", ~given["not_done"])
     if LACKS_NEXT_OBS in columns and not given and not is_numbered:
         context.note("a step without a next_obs is taken as terminal")
@@ -178,7 +178,7 @@ def derive_end_flags(
             ends[:-1] |= numbers[1:] != numbers[:-1]
 
     if segment.ends_episode:
-        early = terminals | truncations | ends
+        early = terminals | truncations | ends  # This becomes the flags that are set too early.
         if not segment.is_one_episode:
             # Only the run of flags at the very end counts: a flag may stay set for the last few steps.
             early = np.logical_and.accumulate(early[::-1])[::-1]

@@ -8,6 +8,7 @@ from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import NotAColumn, is_numeric, stack_columns, stack_values
 from mmreplay.formats._reading import names
 
+# This splits a heading into its stem and its last number, as in "obs_0", "obs[12]", "obs.3", "a1" or "s'2".
 _NUMBERED = re.compile(r"(.*?[^\W_]'?)\]?[ _./\[-]*(?<!\d)(\d{1,6})\]?\s*", re.DOTALL)
 # The headings that pandas and others give to a column of row numbers.
 _INDEX = re.compile(r"column0+|Unnamed: 0|__index_level_\d__")
@@ -20,9 +21,11 @@ _Group = list[tuple[int, str]]
 def join_numbered_columns(table: dict[str, Any], chosen: Mapping[str, str], where: str) -> None:
     """Replace each group of numbered columns in the table by one column, under their stem.
 
-    Nothing is joined unless some group has a standard name, or one that the user has `chosen`.
+    Nothing is joined unless some group has a standard name, or one that the user has `chosen`. Raise
+    `FormatError` if such a group cannot be joined. A column that only numbers the rows is marked as left out.
     """
     indices = [name for name in table if _INDEX.fullmatch(name) and name not in chosen]
+    # "column0" numbers the rows only if there is no "column1". Otherwise the table just lacks headings.
     if len(indices) == 1 and not any(re.fullmatch(r"column0*1", name) for name in table):
         table[indices[0]] = NotAColumn("it numbers the rows")
     for axis in range(_MOST_AXES):  # Each round joins the last number: obs_0_0 becomes obs_0, and then obs.

@@ -18,11 +18,14 @@ from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
 from mmreplay.formats._reading.segment_columns import SegmentColumns
 
-DISTINCT_SHARE = 0.9
-_MOST_OBJECT_ROWS = 128  # The size of text, ragged values and image files is not known before they are read.
+DISTINCT_SHARE = 0.9  # Observations "hardly ever recur" if at least this share of them is distinct.
+# A block of text, ragged values or image files has at most this many rows, since their size is not known.
+_MOST_OBJECT_ROWS = 128
 _SAMPLE_ROWS = 100
 _MOST_DISCRETE_ELEMENTS = 32
-LEAP_FACTOR = 20  # A move is a *leap* if it is this many times the one that nine in ten stay below.
+# A *move* is the distance between two consecutive observations. It is a *leap* if it is over this many times
+# the 90th percentile of the moves.
+LEAP_FACTOR = 20
 _LEAST_MOVES = 50  # With fewer moves, it is not known how far a usual one goes.
 _RESET_FACTOR = 5  # Beside a flag, a move of this many times the usual one is evidence enough of a reset.
 _MOST_VECTOR_BYTES = 4096
@@ -49,15 +52,15 @@ class ObservationIndex:
     @lazy_property
     def goes_on(self) -> Mask:
         """Whether each row's `next_obs` is the following row's `obs`. The first row follows the last."""
-        found = np.ones(self.count, bool)
+        matches = np.ones(self.count, bool)
         for obs, next_obs in self.pairs:
             first_row = np.array(obs[:1])
             for start, stop in self._blocks():
                 following = np.asarray(obs[start : stop + 1])[1:]
                 if stop == self.count:
                     following = np.concatenate([following, first_row])
-                found[start:stop] &= ~differing_rows(following, np.asarray(next_obs[start:stop]))
-        return found
+                matches[start:stop] &= ~differing_rows(following, np.asarray(next_obs[start:stop]))
+        return matches
 
     @lazy_property
     def obs_hashes(self) -> Array:
@@ -79,7 +82,7 @@ class ObservationIndex:
         """Whether all observations are the same, so that they tell nothing of where episodes end."""
         samples = (np.asarray(obs[:_SAMPLE_ROWS]) for obs in self.obs_columns)
         if any(differing_rows(sample[1:], sample[:-1]).any() for sample in samples):
-            return False  # That saves a pass over them all.
+            return False  # The first rows differ, so the rest need not be hashed.
         return bool((self.obs_hashes == self.obs_hashes[0]).all())
 
     @lazy_property
@@ -185,6 +188,7 @@ def _squared_moves(obs: DataColumn) -> Array:
 def _move_to_resets(
     context: ImportContext, moves: Array, terminals: Mask, truncations: Mask
 ) -> tuple[Mask, Mask]:
+    """Return the terminals and the truncations, each moved by one row if the `moves` show resets there."""
     given = {"terminals": terminals, "truncations": truncations}
     aligned = {name: mask.copy() for name, mask in given.items()}
     for name, mask in given.items():

@@ -18,7 +18,7 @@ class SegmentColumns(dict[Path, DataColumn]):
     """Columns by their paths. Until they are normalised, they may differ in length.
 
     A method that takes names matches them against the first part of each path, so "obs" also stands for all
-    the columns in a group of that name. A method that returns columns leaves these as they are.
+    the columns in a group of that name. A method that returns columns makes a new dict of them.
     """
 
     def __or__(self, other: Mapping[Path, DataColumn]) -> "SegmentColumns":  # type: ignore[override]
@@ -54,7 +54,10 @@ class SegmentColumns(dict[Path, DataColumn]):
         return SegmentColumns({path: _take_index(column, index, axis) for path, column in self.items()})
 
     def count_steps(self, where: str) -> int:
-        """Return the number of steps. That is the number of actions, or else of what is most like them."""
+        """Return the number of steps, which is the length of the first standard array in the list below.
+
+        Without any of those, return the most common length. Raise `FormatError` if there are no columns.
+        """
         for name in ("actions", "rewards", "terminals", "done", "obs"):
             for column in self.select(name).values():
                 return column.shape[0]
@@ -98,19 +101,22 @@ class SegmentColumns(dict[Path, DataColumn]):
         Only the rows from `start` on are read. Return 0 if none of those was written.
         """
         count = 0
-        for column in sorted(self.values(), key=row_bytes):  # The small ones spare us most of the large ones.
+        # Narrow columns come first, so that the wide ones need only be read beyond the count so far.
+        for column in sorted(self.values(), key=row_bytes):
             for first, block in iter_blocks(column, max(count, start)):
                 written = np.flatnonzero(is_written(block).any(axis=1))
                 if len(written):
                     count = first + int(written[-1]) + 1
         return count
 
-    def fold_final_rows(
+    def to_transitions(
         self, final: Mask, late: Collection[str] = (), cut: Mask | None = None
     ) -> "SegmentColumns":
-        """Return the steps, with `next_obs`, of a table in which some rows hold only a last observation.
+        """Turn rows of consecutive observations into steps that have `next_obs` and the two flags.
 
-        The table's last row is never a step.
+        A step's `next_obs` is the `obs` of the following row, so the very last row is never a step. The step
+        before a `final` or `cut` row ends its episode. That step is truncated, unless "terminals" is in
+        `late` and is set in the following row.
 
         Args:
             final: The rows that hold an episode's last observation, and are no steps.
@@ -154,19 +160,19 @@ def in_next_row(mask: Mask) -> Mask:
 
 
 def read_flags(column: DataColumn, name: str) -> Mask:
-    """Read a whole column of zeros and ones as a mask. `name` is for messages."""
+    """Read a column of zeros and ones as a mask. For any other, raise a `FormatError` that shows `name`."""
     if is_wide(column):
         raise FormatError(
             f"{name} has shape {column.shape}, not one flag a step; see --second-axis and --map"
         )
-    found = np.zeros(column.shape[0], bool)
+    mask = np.zeros(column.shape[0], bool)
     for first, block in iter_blocks(column):
         if block.dtype != bool and ((block != 0) & (block != 1)).any():
             raise FormatError(
                 f"{name} holds values other than 0 and 1; if it is no flag, rename it with --map"
             )
-        found[first : first + len(block)] = block[:, 0]
-    return found
+        mask[first : first + len(block)] = block[:, 0]
+    return mask
 
 
 def ring_order(oldest: int, size: int) -> Ids:

@@ -52,9 +52,9 @@ tr > :nth-child(-n+2), tr > :last-child { text-align: left } tr > :last-child { 
 img { display: block; max-height: 128px; width: 100%; object-fit: contain; object-position: left;
   image-rendering: pixelated }
 """
-_MOST_LISTED = 10  # Of texts, of a label's values, and of discarded episodes.
-_STRIPS = 3  # For each field of images.
-_STRIP_FRAMES = 10
+_MOST_LISTED = 10  # The page lists at most this many texts, values of a label, or discarded episodes.
+_STRIPS = 3  # Each field of images gets this many film strips.
+_STRIP_FRAMES = 10  # A strip has this many frames, spread over up to `_STRIP_STEPS` consecutive steps.
 _STRIP_STEPS = 200
 
 
@@ -74,14 +74,14 @@ def write_report(
     newest: int | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
-    """Write a web page about a buffer. Writers may go on.
+    """Write a web page about a buffer. Other processes may keep adding steps meanwhile.
 
     It warns of:
 
     - NaN and infinity: They occur in any field.
     - constants: A field never changes, or some elements of a vector never do. The two flags are exempt.
     - jumps: `obs` is not the `next_obs` before it, no flag says why, and the task does not allow jumps.
-    - jumps inside an episode: `obs` moves over 20 times as far in one step as it does in nine of ten.
+    - jumps inside an episode: In one step, `obs` moves over 20 times the 90th percentile of its moves.
     - doubts: `episodes()` raises an `AmbiguityError`. The page then has no figures of episodes.
 
     Args:
@@ -270,7 +270,7 @@ def _film_strips(task: LocalSteps) -> Iterator[str]:
         if not path[0].startswith("next_") and pictures.looks_like_image(field)
     }
     with suppress(EmptyError, IdError):  # The task may be empty, or the steps may be evicted meanwhile.
-        # The newer steps stay longest.
+        # The oldest quarter of the steps is avoided, since it may soon be evicted.
         starts = task.sample(8 * _STRIPS, pick=Recent(len(task) * 3 // 4 + 1), fields=())["ids"]
         stretches = _longest_stretches(task, starts) if images else []
         for path, field in images.items():

@@ -81,7 +81,7 @@ def _as_frame(value: Array, field: Field) -> Array | None:
     if field.stack > 1:
         value = np.split(value, field.stack, field.stack_axis)[-1]
     value = value.squeeze()
-    if value.ndim == 4:
+    if value.ndim == 4:  # This is a stack of colour frames.
         value = value[-1]
     if value.ndim == 2 and (field.dtype.kind in "bu" or len(field.shape) > 2):
         value = value[..., None]
@@ -93,6 +93,7 @@ def _as_frame(value: Array, field: Field) -> Array | None:
     if min(height, width) < 8 or channels > 16:
         return None
     stride = math.ceil(max(height, width) / _FRAME_PIXELS)
+    # The channels may be several frames, in colour or grey. The last of them is shown.
     return value[::stride, ::stride, -3:] if channels % 3 == 0 else value[::stride, ::stride, -1:]
 
 

@@ -1,4 +1,4 @@
-"""One pass over a task, in bounded memory, for its figures and its warnings. Writers may go on."""
+"""One pass over a task, in bounded memory, for its statistics and warnings. The task may grow meanwhile."""
 
 import math
 from collections import Counter
@@ -63,7 +63,7 @@ class FieldFigures:
         self.not_finite = Finding()
         self.lengths = None if field.form.has_fixed_shape else FieldFigures(Field((), "int64"), step_count)
         self.texts: Counter[str] = Counter()
-        self._expected_values = max(step_count * size, 1)  # If each step has one item.
+        self._expected_values = max(step_count * size, 1)  # This assumes one item a step.
         self._sampled_share = min(_SAMPLE_SIZE / self._expected_values, 1)
         self.samples = [np.empty(0)]
 
@@ -111,7 +111,7 @@ class TaskScan:
         steps, count = internal.steps_of(task), len(task)
         start, stop = steps.bounds()
         if most_steps < count:
-            with suppress(IdError):  # Steps have gone meanwhile, so all are read.
+            with suppress(IdError):  # If steps were evicted meanwhile, all that remain are read.
                 start, count = int(internal.ids_at(task, -most_steps)), most_steps
         self.figures = {path: FieldFigures(field, count) for path, field in steps.fields.items()}
         self.step_count = 0
@@ -171,7 +171,7 @@ def _constant_warnings(path: Path, figures: FieldFigures) -> list[str]:
 
 
 def _find_leaps(steps: Steps, ids: Ids, rows: dict[Path, Array]) -> Ids:
-    """Return the steps whose `obs` is far from their `next_obs`, or without one from the `obs` before."""
+    """Return the steps whose `obs` is far from their `next_obs`, or else from the previous step's `obs`."""
     roles = steps.roles
     leaps = np.zeros(len(ids), bool)
     before = steps.links.before(ids, 1)[:, 0]

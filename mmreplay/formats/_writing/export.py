@@ -57,11 +57,12 @@ class Export:
     """The steps of a task or selection, as rows that go episode by episode. Every step is checked first.
 
     Fields that have a role appear under its standard name. There are always both flags, as one bool a step,
-    and an episode that ended without a flag, or was cut, is truncated. Flags by agent keep other names.
+    and an episode that ended without a flag, or was cut, is truncated. If a flag has a value for each
+    agent, those values are kept under another name, such as `agent_terminals`.
 
     Attributes:
         dest: The path or URL that is written.
-        fields: What is left to write, by the names in the export.
+        fields: The fields that have not been left out, by their paths in the export.
         step_count: The number of rows.
         episode_stops: The row after each episode's last.
         is_finished: Whether the last episode is over. If it is not, its last row gets no flag.
@@ -100,6 +101,7 @@ class Export:
         self._mutable_copies = self._copy_mutable_values(scratch)
 
     def _order_steps(self, only_whole: bool) -> EpisodeOrder:
+        """Return the steps to export, episode by episode. Raise an error if there are none."""
         order = internal.order_episodes(self.task)
         if only_whole and not order.is_whole.all():
             order = self._keep_whole_episodes(order)
@@ -175,7 +177,7 @@ class Export:
         return [path for path, field in self.fields.items() if None in field.shape]
 
     def require_known_rewards(self) -> None:
-        """For a format with a place for the rewards, refuse a task in which they are in doubt."""
+        """Raise `AmbiguityError` if it is in doubt which field holds the rewards."""
         internal.run_on_steps(self.task, lambda steps, _: require_rewards(steps))
 
     def leave_out(self, unwanted: Iterable[Path], reason: str) -> None:
@@ -208,7 +210,7 @@ class Export:
             raise ArgumentError(f"two fields of task {self.task.name!r} would get one name in this format")
         return names
 
-    # What it writes
+    # What a writer writes
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -268,7 +270,7 @@ class Export:
     def blocks(
         self, paths: list[Path], start: int = 0, stop: int | None = None, *, counts_as_progress: bool = True
     ) -> Iterator[tuple[int, dict[Path, Array]]]:
-        """Yield the rows from `start` to `stop` in blocks: each block's first row, and its arrays.
+        """Yield the rows from `start` to `stop` in blocks: each block's first index, and its arrays.
 
         A block has the fields at `paths` and both flags. Variable-length values are not padded.
         """
@@ -289,7 +291,7 @@ class Export:
     def _split_rows(
         self, start: int, stop: int, row_bytes: int, paths: list[Path]
     ) -> Iterator[tuple[int, Ids]]:
-        """Yield each block's first row and ids. A block is shorter where variable-length values are large."""
+        """Yield each block's first index and its ids. Large variable-length values make blocks shorter."""
         most_rows = _rows_within(2 * BLOCK_BYTES, row_bytes + 8)
         variable = [path for path in paths if not self._stored[path].form.has_fixed_shape]
         for first in range(start, stop, most_rows):
