@@ -134,7 +134,7 @@ class Buffer(BaseBuffer[Task]):
     def __init__(self, handle: BufferHandle) -> None:
         self._handle = handle
         self._random = handle.random
-        self._tasks: dict[str, Task] = {}  # Each is made once, since it holds an open episode.
+        self._tasks: dict[str, Task] = {}  # One `Task` for each name, since it holds an open episode.
         # The handle for all tasks, with the dict of task ids that it was made for.
         self._cached_group: tuple[dict[str, int] | None, TaskGroupHandle] = (None, TaskGroupHandle([]))
 
@@ -216,7 +216,7 @@ class Buffer(BaseBuffer[Task]):
         Raises:
             UnknownTaskError: There is no such task.
         """
-        escape(name)
+        escape(name)  # This refuses a name that no task can have.
         self._handle.store.drop(name)
         self._tasks.pop(name, None)
 
@@ -238,7 +238,7 @@ class Buffer(BaseBuffer[Task]):
         return self._read_tasks(names, lambda logs: mixing.sample_each(logs, request, n))
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
-        # The stored ranges by task id. A dropped task stays in it, since its steps have paid for draws.
+        # The stored ranges by task id. A dropped task stays, since its steps still count for `replay_ratio`.
         bounds: dict[int, tuple[int, int]] = {}
 
         def count_steps(logs: list[TaskLog]) -> tuple[int, int]:
@@ -263,8 +263,8 @@ class Buffer(BaseBuffer[Task]):
 
     def _group_handle(self, task_ids: dict[str, int]) -> TaskGroupHandle:
         """Return the handle for all tasks. The catalog gives the same dict until its tasks change."""
-        known_ids, group = self._cached_group
-        if known_ids is not task_ids:
+        cached_ids, group = self._cached_group
+        if cached_ids is not task_ids:
             group = TaskGroupHandle([handle_of(self[name]) for name in task_ids])
             self._cached_group = task_ids, group
         return group
@@ -299,7 +299,7 @@ class Buffer(BaseBuffer[Task]):
                 with suppress(DamagedError, FormatError, KeyError):  # Such a task adds nothing to the total.
                     total += len(self[name])
         advance = progress_counter(show, total)
-        return [found for name, id in task_ids.items() for found in verify_task(store, name, id, advance)]
+        return [damage for name, id in task_ids.items() for damage in verify_task(store, name, id, advance)]
 
     def snapshot(self, dest: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Commit, and copy the buffer as it is now, with its random state. Writers can go on meanwhile.
@@ -374,7 +374,7 @@ class Buffer(BaseBuffer[Task]):
             return make_backup(store, repository, rng_state, keep, checked_progress(progress))
 
     def _local_store(self, purpose: str) -> BufferStore:
-        """Return the store, or refuse `purpose` if the buffer is a backup that is open at a URL."""
+        """Return the store. If the buffer is open at a URL, raise an error that names the call `purpose`."""
         store = self._handle.store
         if store.root.directory.is_remote:
             raise ArgumentError(

@@ -36,6 +36,7 @@ class Consumer(Closing):
         self._name = name
         self._lock = threading.RLock()
         task.refresh(writing=True)  # This refuses a buffer that is open for reading only.
+        # The claim is a lock on the name, which keeps out any other consumer of that name.
         self._claim = task.buffer.store.root.locks.claim_consumer(task.id, task.name, name)
         self._release = weakref.finalize(self, self._claim.close)
         task.buffer.consumers.add(self)
@@ -103,8 +104,8 @@ class Consumer(Closing):
                     raise ArgumentError(
                         f"task {self._task.name!r} has a capacity of {capacity}, so it never holds {n} steps"
                     )
-                if found := self._task.run_scan(self._read_next, request, n):
-                    batch, self._offset = found
+                if taken := self._task.run_scan(self._read_next, request, n):
+                    batch, self._offset = taken
                     return batch
         raise WaitTimeoutError(
             f"the consumer {self._name!r} has {self.pending} of {n} steps after {timeout} seconds"

@@ -31,7 +31,7 @@ from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageErr
 
 _T = TypeVar("_T")
 
-# The wait before a stalled change is tried again. It is long because each try holds other processes off.
+# The pause before `TaskHandle.change` tries again. It is long because each try holds other processes off.
 _STALLED_RETRY_S = 0.5
 
 
@@ -51,8 +51,8 @@ class BufferHandle:
         self.sync_every_s = sync_every_s
         self.random = seeded_random(seed)
         self._store = self._open(path, mode)
-        self._forked_stores: dict[int, BufferStore] = {}  # By the `lineage` of the process.
-        self.consumers = weakref.WeakSet[Closing]()
+        self._forked_stores: dict[int, BufferStore] = {}  # The stores of forked children, by `lineage`.
+        self.consumers = weakref.WeakSet[Closing]()  # The open consumers, which `close` closes too.
 
     @property
     def path(self) -> str:
@@ -62,6 +62,7 @@ class BufferHandle:
         return self._store.root.path
 
     def _open(self, path: str | BackupAddress, mode: str) -> BufferStore:
+        """Open a store, which is closed at the latest when this handle is collected."""
         root = BackupDirectory(path) if isinstance(path, BackupAddress) else path
         store = BufferStore(root, mode, self.sync_every_s)
         weakref.finalize(self, store.close_soon).atexit = False
@@ -106,14 +107,14 @@ class BufferHandle:
 class TaskHandle:
     """Gives access to the current log of one task. It is safe between threads."""
 
-    def __init__(self, handle: BufferHandle, name: str, task_id: int | None = None) -> None:
-        """With a `task_id`, refuse a task of that name that has another id, because it has replaced ours."""
-        self.buffer = handle
-        self.random = handle.random
+    def __init__(self, buffer: BufferHandle, name: str, task_id: int | None = None) -> None:
+        """Open the task of that `name`. With a `task_id`, refuse a newer task that has taken the name."""
+        self.buffer = buffer
+        self.random = buffer.random
         self.name = name
-        handle.store.check(writing=False)
-        self.id = handle.store.root.task_id(name, task_id)
-        self.last_log = handle.store.log(name, self.id)
+        buffer.store.check(writing=False)
+        self.id = buffer.store.root.task_id(name, task_id)
+        self.last_log = buffer.store.log(name, self.id)
         """The log as of the last refresh, for the fast paths. If it is stale, the kernel refuses it."""
 
     def log(self) -> TaskLog:
@@ -155,8 +156,8 @@ class TaskHandle:
     def run_scan(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Do as `run_read` does, for a function that reads all stored steps.
 
-        A fast writer would outrun such a read every time. So the later attempts get a frozen log, which keeps
-        its steps readable while they are evicted.
+        A fast writer would outrun such a read every time. So the later attempts get a log whose stored range
+        is frozen, and whose steps stay readable while they are evicted.
         """
         try:
             return function(self.log(), *arguments)
@@ -190,6 +191,7 @@ class TaskGroupHandle:
         return read_tasks(self.tasks, lambda logs: function(self._make_group(logs), *arguments))
 
     def _make_group(self, logs: list[TaskLog]) -> TaskGroup:
+        """Return the group of these logs, and cache what the next `run_read` needs for its shortcut."""
         cached = self._cached
         if cached is None or cached[0].logs != logs:
             self._cached = cached = CursorSurvey(logs), TaskGroups(logs)
@@ -205,11 +207,11 @@ def read_tasks(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], 
         try:
             return function(logs)
         except (StaleRead, DamagedError) as error:
-            used = logs
+            failed_logs = logs
             logs = [task.refresh() for task in tasks]
-            # A reader's private cursor knows nothing of the evictions by a writer that came later. So a
-            # missing file is damage only if the log that missed it is still current.
-            if isinstance(error, DamagedError) and used == logs:
+            # A buffer in mode "r" may have a private copy of the live cursor, which misses the evictions
+            # by a later writer. So a missing file is damage only if the log that missed it is still current.
+            if isinstance(error, DamagedError) and failed_logs == logs:
                 raise
     names = ", ".join(repr(task.name) for task in tasks[:5])
     raise StorageError(f"task {names} turns over faster than this call can read it; read less at once")

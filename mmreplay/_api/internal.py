@@ -57,7 +57,10 @@ Attrs = dict[str, Any]
 
 
 def require_instance(name: str, value: _T, kind: Callable[..., Any], what: str) -> _T:
-    """Return the argument `value` if it is a `kind`. The error says that `name` must be `what`."""
+    """Return `value`, or raise an `ArgumentTypeError` unless it is an instance of the class `kind`.
+
+    For the message, `name` is the name of the argument, and `what` describes the class, such as "a task".
+    """
     if kind not in type(value).__mro__:
         raise ArgumentTypeError(f'{name} must be {what}, such as buffer.task("name"), not {value!r:.60}')
     return value
@@ -74,7 +77,7 @@ def draw_from(source: Source, request: SampleRequest, n: int) -> Batch:
 
 
 def step_counts_of(source: Source) -> tuple[int, int]:
-    """Return the numbers of steps evicted and ever added. For a local task, that is its stored range."""
+    """Return (steps evicted, steps ever added). For a local task, those are its `start` and `stop`."""
     return source._step_counter(SampleRequest(source._random, None))()
 
 
@@ -99,7 +102,7 @@ def commit(task: BaseTask) -> None:
     task._commit()
 
 
-# Local buffers. All that follows is for those only.
+# Everything below is for local buffers only.
 
 
 def buffer_of(source: LocalSteps) -> Buffer:
@@ -117,7 +120,7 @@ def newest_backup_with(
 ) -> int | None:
     """Return the number of the newest backup that has that task, or None if there is no backup at all.
 
-    If there are backups and none has the task, the error says that they hold no `content`.
+    If there are backups and none has the task, raise a `FormatError` that says they hold no `content`.
     """
     with BackupRepository(url, storage_options) as repository:
         numbers = repository.numbers()
@@ -226,7 +229,7 @@ def require_no_jumps(source: LocalSteps, order: EpisodeOrder) -> None:
 
 
 def unflagged_jumps(source: LocalSteps, ids: Ids) -> Ids:
-    """Return those of some ascending ids that jump, although the step before them ended no episode."""
+    """Return the ids of the steps that jump although the step before ended no episode. `ids` must ascend."""
     return handle_of(source).run_read(boundaries.unflagged_jumps, ids)
 
 

@@ -51,16 +51,17 @@ class Mix(Source):
                     f"a Mix is of tasks and selections, not {source!r:.60}; for a device, wrap the "
                     "Mix. It cannot draw from shards; within one sharded buffer, use its sample(mix=)"
                 )
+        # The upper limit keeps the sum of the shares finite.
         self._sources: dict[LocalSteps, float] = {
             source: real_number(f"the share of {source!r}", share, 0, 1e300)
             for source, share in sources.items()
         }
         # The (position, source, share) of each source whose share is above zero.
         numbered = enumerate(self._sources.items())
-        self._used = [(number, source, share) for number, (source, share) in numbered if share]
-        if not self._used:
+        self._active = [(number, source, share) for number, (source, share) in numbered if share]
+        if not self._active:
             raise ArgumentError("a Mix must give some source a share above zero")
-        self._handles = [handle_of(source) for _, source, _ in self._used]
+        self._handles = [handle_of(source) for _, source, _ in self._active]
         self._random = self._handles[0].random
 
     @property
@@ -69,22 +70,22 @@ class Mix(Source):
         return dict(self._sources)
 
     def __len__(self) -> int:
-        return sum(len(source) for _, source, _ in self._used)
+        return sum(len(source) for _, source, _ in self._active)
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         def draw(logs: list[TaskLog]) -> Batch:
             quotas = [
                 Quota([log], step_set=step_set_of(source)(log), source_number=number)
-                for log, (number, source, _) in zip(logs, self._used, strict=True)
+                for log, (number, source, _) in zip(logs, self._active, strict=True)
             ]
-            return mixing.sample_shares(quotas, [share for _, _, share in self._used], request, n)
+            return mixing.sample_shares(quotas, [share for _, _, share in self._active], request, n)
 
         return read_tasks(self._handles, draw)
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         def count_steps() -> tuple[int, int]:
             # A task's steps count once, even if several selections of it are in the mix.
-            bounds = {(each.buffer.path, each.id): each.log().bounds() for each in self._handles}.values()
+            bounds = {(task.buffer.path, task.id): task.log().bounds() for task in self._handles}.values()
             return sum(start for start, _ in bounds), sum(stop for _, stop in bounds)
 
         return count_steps

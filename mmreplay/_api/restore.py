@@ -74,15 +74,16 @@ def restore(
     number = None if number is None else whole_number("number", number, 1)
     sync_every = checked_sync_every(sync_every)
     repository = BackupRepository(checked_url("source", source), storage_options)
-    local = repository.local_path
-    if local and any(os.path.lexists(os.path.join(local, name)) for name in (ZARR_JSON, RUNTIME)):
-        staging.require_apart(local, path)
+    local_dir = repository.local_path
+    # A directory that has a buffer's own files is a snapshot. Anything else is taken to hold backups.
+    if local_dir and any(os.path.lexists(os.path.join(local_dir, name)) for name in (ZARR_JSON, RUNTIME)):
+        staging.require_apart(local_dir, path)
         if number is not None:
-            raise ArgumentError(f"{local} is a snapshot, and only backups have a number")
-        restore_snapshot(local, path, replace, show)
+            raise ArgumentError(f"{local_dir} is a snapshot, and only backups have a number")
+        restore_snapshot(local_dir, path, replace, show)
     else:
-        if local and staging.is_within(local, path):
-            staging.require_apart(local, path)
+        if local_dir and staging.is_within(local_dir, path):
+            staging.require_apart(local_dir, path)
         with repository:
             restore_backup(repository, number, path, replace, show)
     buffer = open(path, "r+", sync_every=sync_every)
@@ -121,7 +122,7 @@ def repair(
       these steps.
     - Labels, updated attrs and consumer offsets are lost if their own file is damaged, and the result says
       so. Without the labels, discarded steps are back.
-    - Nothing is lost with a catalog or a task record, since the other metadata says enough to rebuild them.
+    - A damaged catalog or task record loses nothing, since it is rebuilt from the other metadata.
     - If a step's checksum was altered, the next step is lost too.
 
     Args:

@@ -120,7 +120,7 @@ class LocalSteps(Selectable):
             steps = self._ids_at(log, slice(None)) if given is None else given
             # What is stored is each step's mass, which is `priority ** alpha`.
             masses = log.priorities.masses(steps) if log.fields else np.empty(steps.shape)
-            require_stored(log, steps)  # This comes second, since a step that was just evicted has no mass.
+            require_stored(log, steps)  # Checking afterwards also catches an eviction during the read.
             return np.reshape(masses ** (1 / alpha) if alpha else masses, steps.shape)
 
         def read_all(log: TaskLog) -> Array:
@@ -178,7 +178,7 @@ def _positions(index: Any, count: int) -> Ids:
     if isinstance(index, str):
         raise ArgumentTypeError(f"steps are indexed by position; for a field, use read(fields={index!r:.60})")
     if type(index) is int:
-        index = max(min(index, 2**62), -(2**62))  # So that a huge one fits in an array, and is out of range.
+        index = max(min(index, 2**62), -(2**62))  # A huge index must fit an int64 to be refused below.
     positions = as_ids(index)
     is_outside = (positions < -count) | (positions >= count)
     if is_outside.any():
@@ -205,10 +205,10 @@ class Selection(LocalSteps):
     A selection is safe between threads and across `fork`. It can be pickled if its functions can. Two
     selections of one task are equal if their conditions are the same and none of them is a function.
 
-    Making one reads the index, and the fields that its condition names. After that, each call looks only at
-    new steps, and at episodes that have ended or were labelled since. A function of the episodes, or a split
-    by a count, gets the whole table of episodes again whenever it has changed. Mutable rewards are summed
-    again after each `update`.
+    Making a selection reads the task's index, and the fields that its condition names. After that, each call
+    looks only at new steps, and at episodes that have ended or were labelled since. A function of the
+    episodes, or a split by a count, gets the whole table of episodes again whenever that has changed. If the
+    rewards are mutable, the episodes' returns are summed again after each `update`.
 
     A selection takes some dozens of bytes of memory for each episode. It also takes a bit for each step in a
     run of 4,096 ids that is only partly selected.
@@ -271,5 +271,8 @@ def handle_of(steps: LocalSteps) -> TaskHandle:
 
 
 def step_set_of(steps: LocalSteps) -> Callable[[TaskLog], StepSet | None]:
-    """Return a function from the task's log to the steps that can be picked, or to None for all."""
+    """Return a function that takes the task's log, and gives the steps that can be picked.
+
+    That function gives None if all stored steps can be picked.
+    """
     return steps._step_set  # noqa: SLF001

@@ -1,8 +1,8 @@
 """`StreamAppender`: takes a writer's steps to the kernel.
 
-On the fast path the caller's values go straight to the kernel. It returns -1 and stores nothing if they are
-not exact arrays of plain fields, or if the log is stale. The slow path, `convert_and_add`, then gets the
-current log, converts and encodes the values, and tries again.
+On the fast path the caller's values go straight to the kernel. The kernel returns -1 and stores nothing if a
+value lacks its field's exact dtype and shape, if a field is not plain, or if the log is stale. The slow path,
+`convert_and_add`, then gets the current log, converts and encodes the values, and tries again.
 """
 
 import math
@@ -42,6 +42,7 @@ class StreamAppender:
         self._task = task
         self._streams = streams = WriterStreams(stream_count, cutting.at_jumps)
         self.tails = streams.tails  # The kernel's record of each stream's last step.
+        # With `cutting.key`, an episode is cut wherever the value of that field changes.
         self._key_changes = None if cutting.key is None else KeyChangeDetector(cutting.key, stream_count)
         # To cut at jumps, a task needs `obs` and `next_obs`. The first write checks that it has them.
         self._must_check_roles = cutting.at_jumps == CutAtJumps.ALWAYS
@@ -62,6 +63,7 @@ class StreamAppender:
             require_issued(log, ids)
             is_stored = ids >= log.bounds()[0]
             fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, ids, is_stored)
+            # This is the index of the first step that cannot be continued, or -1 if all can.
             refused = log.appender.resume(self.tails, ids, fingerprints) if log.appender else -1
             if refused >= 0:
                 raise ArgumentError(
@@ -76,7 +78,10 @@ class StreamAppender:
             raise
 
     def add_one(self, values: dict[str, Any], may_hold_tensors: bool = True) -> int:
-        """Store one step of the only stream, and return its id."""
+        """Store one step of the only stream, and return its id.
+
+        `may_hold_tensors` is False in the second try, for which tensors have been copied to arrays.
+        """
         appender = self._task.last_log.appender
         if appender is not None and self._has_fast_path:
             try:
@@ -122,7 +127,7 @@ class StreamAppender:
     def add_rows(self, values: dict[str, Any], count: int, envs: Ids | None) -> int:
         """Store `count` steps, and return the first one's id.
 
-        Without `envs`, they are consecutive steps of the only stream. With it, each stream gets one step.
+        Without `envs`, they are consecutive steps of the only stream. Otherwise `envs` has each row's stream.
         """
         appender = self._task.last_log.appender
         if appender is not None and self._has_fast_path:
@@ -194,7 +199,7 @@ class StreamAppender:
 def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
     """Return `write()`. If the disk is full, commit, which deletes the evicted chunks, and try once more.
 
-    If that fails too, free the space that the failed write has taken.
+    If that fails too, free the space that the failed write has taken, and raise its error.
     """
     try:
         return _retry_after_backlog(task, write)
@@ -211,7 +216,7 @@ def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
 
 
 def _retry_after_backlog(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    """Return `write()`. While steps are evicted faster than they are deleted, wait for a commit first."""
+    """Return `write()`. If it finds that evicted steps are piling up undeleted, commit and try again."""
     while True:
         try:
             return write()

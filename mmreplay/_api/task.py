@@ -75,7 +75,7 @@ class Task(LocalSteps, BaseTask):
     def _set_semantics(self, semantics: TaskSemantics) -> None:
         log = self._handle.log()
         if self._handle.buffer.mode == "r":
-            # A reader cannot store roles, but it may name those that the task has by default.
+            # Mode "r" cannot store roles, so leave out those that the task has already, if only by default.
             new = {role: path for role, path in semantics.given.items() if log.roles.names.get(role) != path}
             semantics = replace(semantics, given=new)
         if log.semantics.lacks(semantics):
@@ -98,8 +98,8 @@ class Task(LocalSteps, BaseTask):
     def add(self, step: Mapping[str, Any] | None = None, /, **values: Any) -> int:
         """Store one step. It survives a kill once the call has returned.
 
-        If `terminals` or `truncations` is set, the step ends its episode. So it does if the field with one of
-        those roles is set. An `obs` that is not the last step's `next_obs` begins a new episode.
+        The step ends its episode if `terminals` or `truncations` is set, or a field that has one of those
+        roles. An `obs` that is not the last step's `next_obs` begins a new episode.
 
         If the task has no fields yet, they are inferred from the first step:
 
@@ -147,7 +147,7 @@ class Task(LocalSteps, BaseTask):
             num_envs: The number of environments. Each value then has a leading axis of that length.
             cut_on_jump: Whether to cut the episode where an `obs` differs from its stream's last `next_obs`,
                 even if the task allows jumps. Steps that lack either field are then refused.
-            after: The `last_ids` of a writer that is gone, so that its open episodes go on. Pass it
+            after: The `last_ids` of a closed or crashed writer, so that its open episodes go on. Pass it
                 only if the environments also go on from where they were.
 
         Raises:
@@ -217,7 +217,7 @@ class Task(LocalSteps, BaseTask):
     # Changing what is stored
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
-        # A task from an earlier release must be prepared for updates first.
+        # `update_fields` returns False for a task from an earlier release that is not prepared for updates.
         while not self._handle.run_write(writes.update_fields, ids, leaves):
             self._handle.change(task_changes.prepare_updates)
 
@@ -230,6 +230,7 @@ class Task(LocalSteps, BaseTask):
             )
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
+        # Labels are refused while it is unclear where the episodes end.
         self._handle.run_read(TaskLog.require_episodes)
         self._handle.change(metadata_writer.label_episodes, ids, labels)
 
@@ -294,6 +295,7 @@ class Task(LocalSteps, BaseTask):
             try:
                 return conform(leaves, (stop - oldest,), given, self.name)
             except ArgumentError as error:
+                # The number of values is wrong, so say which steps need one.
                 if "leading axes" in str(error):
                     error.args = (f"{error}: one for each id from start to stop, discarded steps too",)
                 raise

@@ -23,15 +23,15 @@ def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
     """Copy the steps that the source has now, unless they are evicted first. Return how many were copied.
 
     With `only_new`, copy only the steps that the target lacks, and continue the episodes that an earlier copy
-    left unfinished. Such copies into one task take turns.
+    left unfinished. Only one such copy into a task runs at a time.
     """
     dest = _SharedDestination(target)
     if not only_new:
-        return _copy_blocks(source, _begin(source, target, dest), dest, earlier=None)
+        return _copy_blocks(source, _prepare(source, target, dest), dest, earlier=None)
     target.refresh(writing=True)  # This refuses a buffer that is open for reading only.
     with target.buffer.store.root.locks.copying(target.id):
-        chosen = _begin(source, target, dest)
-        # Older steps would be evicted at once, and would evict those that an earlier copy has left.
+        chosen = _prepare(source, target, dest)
+        # Steps beyond the capacity would be evicted at once, after evicting those of an earlier copy.
         chosen.keep_newest(dest.log().capacity or len(chosen))
         earlier = target.run_scan(StepIndex.of)
         ended_since = copier.leave_out_copied(handle_of(source).run_read, chosen, earlier)
@@ -60,12 +60,16 @@ def _copy_blocks(
 
 
 def _labels_of(source: LocalSteps) -> dict[str, Label]:
-    """Return the source's labels, except for `discarded`: no chosen step was discarded at the start."""
-    return {name: own for name, own in handle_of(source).log().labels.now().items() if name != DISCARDED}
+    """Return the source's labels without `discarded`, since discarded steps were not chosen for the copy."""
+    return {name: label for name, label in handle_of(source).log().labels.now().items() if name != DISCARDED}
 
 
-def _begin(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -> StepsToCopy:
-    """Refuse a copy that cannot work, give the target the source's settings and attrs, and choose steps."""
+def _prepare(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -> StepsToCopy:
+    """Get the target ready for the copy, and return the steps to copy.
+
+    Refuse a copy that cannot work. Give the target those of the source's fields, roles, `ends`, `jumps` and
+    attrs that `Task.extend_from` says it takes.
+    """
     origin = handle_of(source)
     ours, theirs = dest.log(), origin.log()
     if (origin.buffer.path, origin.id) == (target.buffer.path, target.id):

@@ -100,6 +100,7 @@ def episodes(
         click.echo(json.dumps([dict(zip(columns, map(_finite_or_none, row), strict=True)) for row in rows]))
         return
     cells = [[printable(name), *map(_format_cell, values)] for name, values in columns.items()]
+    # A column is padded to at most 40 characters. A longer cell is printed whole.
     widths = [min(max(map(len, column)), 40) for column in cells]
     click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*cells, strict=True)))
 
@@ -143,10 +144,11 @@ def _label_episodes(
     task: mmreplay.Task, ids: Sequence[int], where: Filter | None, labels: dict[str, Any]
 ) -> str:
     """Label the episodes that are named by ids or by a filter. Return text that says how many they were."""
+    # Exactly one of the two must be given.
     if bool(ids) == (where is not None):
         raise click.UsageError("name the episodes either by the ids of steps, or with --where")
-    if gone := [id for id in ids if id < task.start]:
-        raise IdError(f"step {gone[0]} was evicted; task {task.name!r} begins at step {task.start}")
+    if evicted := [id for id in ids if id < task.start]:
+        raise IdError(f"step {evicted[0]} was evicted; task {task.name!r} begins at step {task.start}")
     steps = np.array(ids) if where is None else _first_ids_meeting(task, where, with_discarded=True)
     task.label(steps, **labels)
     count = len(np.unique(internal.episode_first_ids(task, steps)))
@@ -164,25 +166,26 @@ def label(
 ) -> None:
     """Label the episodes of the steps IDS, or those that meet a filter."""
     with mmreplay.open(path, "r+") as buffer:
-        chosen = only_task(buffer, task)
-        known = {DISCARDED: ALL_FALSE, **internal.labels_of(chosen)}
+        target = only_task(buffer, task)
+        stored = {DISCARDED: ALL_FALSE, **internal.labels_of(target)}
         texts = {name.strip(): text.strip() for name, text in labels.items()}
-        values = {name: _parse_label_value(name, text, known.get(name)) for name, text in texts.items()}
-        say(f"labelled {_label_episodes(chosen, ids, where, values)}")
+        values = {name: _parse_label_value(name, text, stored.get(name)) for name, text in texts.items()}
+        say(f"labelled {_label_episodes(target, ids, where, values)}")
 
 
-def _parse_label_value(name: str, text: str, known: Label | None) -> Any:
+def _parse_label_value(name: str, text: str, stored: Label | None) -> Any:
     """Parse the text as a value of the label's kind. Text in quotes always stays text.
 
-    `known` is the task's label of that name. A new label is a bool or a number if the text looks like one.
+    `stored` is the task's label of that name, or None if it has none. A new label is a bool or a number if
+    the text looks like one.
     """
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         return text[1:-1]
     number = parse_number(text)
     by_dtype_kind = {"b": parse_bool(text), "i": number, "f": number, "O": text}
-    if known is None:
+    if stored is None:
         return next(value for value in by_dtype_kind.values() if value is not None)
-    kind = known.dtype.kind
+    kind = stored.dtype.kind
     if by_dtype_kind[kind] is None:
         raise click.UsageError(f"the label {name!r} is {KIND_NAMES[kind]}, and {text!r:.60} is not")
     return by_dtype_kind[kind]
@@ -213,15 +216,15 @@ def copy(
 ) -> None:
     """Copy a task, or the episodes that meet a filter, into a task of the buffer DEST."""
     with mmreplay.open(path, "r") as buffer:
-        source = chosen = only_task(buffer, task)
+        source = original = only_task(buffer, task)
         if where is not None:
-            source = chosen.select(episodes=_first_ids_meeting(chosen, where, with_discarded=False))
+            source = original.select(episodes=_first_ids_meeting(original, where, with_discarded=False))
         if not len(source):
             lacking = "step" if where is None else "episode that meets the filter"
-            raise EmptyError(f"task {chosen.name!r} has no {lacking}")
+            raise EmptyError(f"task {original.name!r} has no {lacking}")
         with mmreplay.open(dest) as other:
-            name = chosen.name if name is None else name
-            target = other[name] if name in other else other.task(name, attrs=chosen.attrs)
+            name = original.name if name is None else name
+            target = other[name] if name in other else other.task(name, attrs=original.attrs)
             if target.stop and not append:
                 raise ArgumentError(
                     f"task {name!r} in {dest} has steps already; choose a name with --as, or pass --append"

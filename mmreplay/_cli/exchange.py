@@ -52,11 +52,11 @@ def record(
             name = env_id if task_name is None else task_name
             task = buffer.task(name, capacity=capacity, fields=fields, attrs={"env_id": env_id})
             start = task.stop
-            # A resumed run must not play the first one's episodes again.
+            # The seeds depend on `start`, so that a resumed run does not play the same episodes again.
             env_seed, action_seed = np.random.SeedSequence(seed, spawn_key=[start]).generate_state(2).tolist()
             recorder = VectorRecord(envs, task, until=steps)
             recorder.action_space.seed(action_seed)
-            recorder.reset(seed=env_seed >> 1)
+            recorder.reset(seed=env_seed >> 1)  # The shift makes the seed fit a signed 32-bit integer.
             with progress_bar(name) as show:
                 while (stop := task.stop) < steps:
                     show(stop, steps)
@@ -72,7 +72,7 @@ def _make_envs(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
 
     try:
         if env_id not in gymnasium.registry and importlib.util.find_spec("ale_py"):
-            # Importing it registers its games. Its greeting would get in the way of one-line errors.
+            # Importing `ale_py` registers the Atari games. Its banner would clutter one-line errors.
             ale = importlib.import_module("ale_py")
             ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
         elif env_id.startswith("ALE/") and env_id not in gymnasium.registry:
@@ -112,23 +112,23 @@ def _make_envs(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
 def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
     """Store files, folders, URLs or globs in a task, each wholly or not at all."""
     with progress_bar("importing steps") as show:
-        done = import_data(source, path, progress=show, **options)
-    say(f"format: {done.format}")
-    for theirs, ours in done.mapping.items():
-        say(f"  {theirs} -> {ours}" if theirs != ours else f"  {theirs}")
+        result = import_data(source, path, progress=show, **options)
+    say(f"format: {result.format}")
+    for source_name, field_name in result.mapping.items():
+        say(f"  {source_name} -> {field_name}" if source_name != field_name else f"  {source_name}")
     if options["dry_run"]:
-        for name, field in flatten(done.fields).items():
+        for name, field in flatten(result.fields).items():
             say(f"field {'/'.join(name)}: {field.shape} {field.form.dtype_name}")
-    for theirs, reason in done.skipped.items():
-        say(f"skipped {theirs}: {reason}")
-    for note in done.notes:
+    for source_name, reason in result.skipped.items():
+        say(f"skipped {source_name}: {reason}")
+    for note in result.notes:
         say(f"note: {note}")
-    outcome = f"{done.steps} steps, {done.episodes} episodes ({done.terminated} terminated)"
-    if not done.is_new:
+    outcome = f"{result.steps} steps, {result.episodes} episodes ({result.terminated} terminated)"
+    if not result.is_new:
         outcome += "; it was imported already"
     elif options["dry_run"]:
         outcome += "; nothing was written"
-    say(f"task {done.task!r} in {path}: {outcome}")
+    say(f"task {result.task!r} in {path}: {outcome}")
 
 
 @click.command()
@@ -143,10 +143,10 @@ def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
 def export(path: str, dest: str, **options: Any) -> None:
     """Write a task in another format, episode by episode."""
     with progress_bar("exporting", in_bytes=True) as show:
-        done = export_data(path, dest, progress=show, **options)
-    for note in done.notes:
+        result = export_data(path, dest, progress=show, **options)
+    for note in result.notes:
         say(f"note: {note}")
-    say(f"{redact_url(dest)}: {done.steps} steps in {done.episodes} episodes, as {done.format}")
+    say(f"{redact_url(dest)}: {result.steps} steps in {result.episodes} episodes, as {result.format}")
 
 
 @click.command()

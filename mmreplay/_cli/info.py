@@ -26,7 +26,7 @@ from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
 from mmreplay._util.trees import Path, field_path, flatten
 
-_RATE_OVER_LOOKS = 5  # `--watch` averages the steps per second over so many intervals.
+_RATE_INTERVALS = 5  # `--watch` averages the steps per second over this many intervals.
 
 
 @click.command()
@@ -81,6 +81,7 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
     return {
         "name": task.name,
         "id": task.id,
+        # A writer may add steps between the reads of `start` and `stop`, so the capacity caps the count.
         "steps": min(stop - start, task.capacity or stop),
         "discarded_steps": _discarded_steps(task) if reads_steps else None,
         "start": start,
@@ -155,7 +156,7 @@ def _task_rows(task: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "roles", " ".join(roles)
     yield "disk", decimal(task["disk_bytes"])
     if attrs := dict(task["attrs"]):
-        if isinstance(attrs.get(SOURCES_ATTR), list):  # The list of imported sources may be long.
+        if isinstance(attrs.get(SOURCES_ATTR), list):  # The list may be long, so only its length is shown.
             attrs[SOURCES_ATTR] = len(attrs[SOURCES_ATTR])
         yield "attrs", json.dumps(attrs, ensure_ascii=False)
 
@@ -202,14 +203,14 @@ def _watch(path: str, interval_s: float, as_json: bool) -> None:
 
 def _poll_tasks(buffer: mmreplay.Buffer, interval_s: float) -> Iterator[list[dict[str, Any]]]:
     """Yield the fill and the rate of every task once in each interval, without end."""
-    looks: dict[int, deque[tuple[float, int]]] = {}  # The newest (time, stop) pairs, by task id.
+    history: dict[int, deque[tuple[float, int]]] = {}  # The newest (time, stop) pairs, by task id.
     while True:
         tasks = []
         for name in buffer.tasks:
             with suppress(mmreplay.errors.UnknownTaskError):
                 task = buffer[name]
                 now, stop = time.monotonic(), task.stop
-                recent = looks.setdefault(task.id, deque(maxlen=_RATE_OVER_LOOKS + 1))
+                recent = history.setdefault(task.id, deque(maxlen=_RATE_INTERVALS + 1))
                 recent.append((now, stop))
                 then, stop_then = recent[0]
                 rate = (stop - stop_then) / (now - then) if now > then else None
@@ -220,6 +221,7 @@ def _poll_tasks(buffer: mmreplay.Buffer, interval_s: float) -> Iterator[list[dic
 
 
 def _watch_cells(task: dict[str, Any]) -> list[str]:
+    """Return a task's fill, its steps ever added and its rate, as text."""
     steps, capacity, rate = task["steps"], task["capacity"], task["steps_per_second"]
     fill = f"{steps:,} steps" if capacity is None else f"{steps:,} of {capacity:,} ({steps / capacity:.0%})"
     return [fill, f"{task['stop']:,} ever added", f"{'?' if rate is None else format(rate, ',.0f')} steps/s"]

@@ -14,9 +14,11 @@ from mmreplay._util.urls import redact_url
 
 
 def _open_to_copy(path: str) -> mmreplay.Buffer:
-    """Open a buffer for writing if it may be written, since only a writer can commit and hold off evictions.
+    """Open a buffer of which a snapshot or backup is to be made.
 
-    A copy of a snapshot gets the snapshot's random state.
+    It is opened for writing if the directory allows that, since only a writer can commit and hold off
+    evictions. If the buffer is itself a snapshot, it takes its saved random state, so that the copy has that
+    state too.
     """
     buffer = mmreplay.open(path, "r+" if os.access(path, os.W_OK) else "r", sync_every=None)
     adopt_saved_rng_state(buffer)
@@ -102,6 +104,7 @@ def repair(path: str, dest: str, roles: dict[str, str], **options: Any) -> None:
     with progress_bar("copying steps") as show:
         losses = mmreplay.repair(path, dest, roles=given, progress=show, **options)
     say(*losses)
+    # The steps of a finding that names files were kept, and only some of their values are affected.
     lost_steps = sum(len(loss.steps) for loss in losses if not loss.files)
     outcome = f"lost: {lost_steps} steps" if losses else "nothing was lost"
     with mmreplay.open(dest, "r") as copy:

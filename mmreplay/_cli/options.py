@@ -16,6 +16,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 def _parse_pairs(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     """Turn the values of a repeated KEY=VALUE option into a dict."""
+    # The key must not be empty, so a leading "=" does not count.
     if not all("=" in value.lstrip("=") for value in values):
         raise click.BadParameter(f"write it as {parameter.metavar}")
     return {key: value for key, _, value in (pair.partition("=") for pair in values)}
@@ -48,7 +49,7 @@ storage_option = pairs_option(
 
 
 def codec_option(help: str, *keywords: str) -> Callable[[_F], _F]:
-    """Return the option `--codec`. Besides the codecs it takes the `keywords`, which it passes on as text."""
+    """Return the option `--codec`. It accepts a codec's name, or one of `keywords`, which stays text."""
     names = ", ".join(["zstd", "lz4", "png", "jpeg", "jpeg:QUALITY", *keywords])
 
     def parse(_: click.Context, __: click.Parameter, text: str | None) -> Any:

@@ -3,11 +3,13 @@
 Nothing here knows how a shard is reached. That is the job of a `Cluster`: `integrations/ray` has the real
 one, and the tests have one that keeps its shards in their own process.
 
+A *client* is a process that uses the buffer. A *part* is the share of one task that lies on one shard.
+
 | files | side | job |
 | --- | --- | --- |
-| `buffer`, `task`, `writer` | client | They are what users hold. |
-| `parts` | client | It asks the shards about one task. |
-| `sampler`, `source` | client | They draw exactly over all shards, and join the shards' rows into batches. |
-| `cluster` | both | It says how shards are called, and how an id names its shard. |
-| `shard`, `offers`, `receipts` | shard | They answer calls, propose rows, and store each write once. |
+| `buffer`, `task`, `writer` | client | The objects that users hold. |
+| `parts` | client | Asking the shards about one task. |
+| `sampler`, `source` | client | Drawing over all shards without bias, and joining their rows into batches. |
+| `cluster` | both | How shards are called, and how an id names its shard. |
+| `shard`, `offers`, `receipts` | shard | Answering calls, proposing rows, and storing each write once. |
 """

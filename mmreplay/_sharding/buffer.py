@@ -29,18 +29,19 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
     """
 
     def __init__(self, cluster: Cluster, seed: int | None, *, is_new: bool) -> None:
-        """Have each shard open its buffer, which it creates only if the whole buffer `is_new`."""
+        """Have each shard open its buffer, or create it if the whole buffer `is_new`."""
         self._cluster = cluster
         self._sampler = ShardSampler(cluster, checked_seed(seed))
         self._tasks: dict[str, ShardedTask] = {}
         self._is_owner = True  # An unpickled copy is not, and leaves the shards running when it is closed.
         for number, node in cluster.ask(("create" if is_new else "node",), patient=True).items():
-            cluster.homes[number] = node  # The shard may have been running already, on another node.
-        for found in cluster.call(dict.fromkeys(range(cluster.count), ("sync_every",))).values():
-            if cluster.sync_every is not None and (found is None or found > cluster.sync_every):
+            cluster.node_of[number] = node  # The shard may have been running already, on another node.
+        # A shard that was running already keeps its `sync_every`. Refuse one that commits less often.
+        for actual in cluster.call(dict.fromkeys(range(cluster.count), ("sync_every",))).values():
+            if cluster.sync_every is not None and (actual is None or actual > cluster.sync_every):
                 raise ArgumentError(
-                    f"shards of {cluster.path} are running already with sync_every={found}, so they would "
-                    f"not commit every {cluster.sync_every} s. Pass sync_every={found}; to change it, close "
+                    f"shards of {cluster.path} are running already with sync_every={actual}, so they would "
+                    f"not commit every {cluster.sync_every} s. Pass sync_every={actual}; to change it, close "
                     "that buffer and open it again"
                 )
 
@@ -55,7 +56,7 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
     def nodes(self) -> list[str | None]:
         """The id of each shard's node, or None for a shard that was found missing."""
         present = self._cluster.present()
-        return [node if number in present else None for number, node in enumerate(self._cluster.homes)]
+        return [node if number in present else None for number, node in enumerate(self._cluster.node_of)]
 
     @staticmethod
     def locate(ids: ArrayLike) -> tuple[Ids, Ids]:
@@ -89,7 +90,7 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
         call = ("create_task", spec.name, capacities[0], spec.attrs or {}, None)
         first = self._cluster.ask({0: call}, of_all=True)[0]
         spec._replace(capacity=capacities[0]).require(first.capacity, (first.first_attrs, first.attrs))
-        if spec.capacity is None:  # Another client may be creating it with a capacity, or have died in that.
+        if spec.capacity is None:  # Another client may have begun to create the task with a capacity.
             capacities = [first.capacity] * len(capacities)
         calls = {
             number: ("create_task", spec.name, capacity, first.first_attrs, first.id)
@@ -105,8 +106,8 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
         if name not in self._tasks:
             task_ids = self._task_ids()
             if name not in task_ids:
-                known = list(task_ids)[:10]
-                raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are {known}")
+                examples = list(task_ids)[:10]
+                raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are {examples}")
             parts = TaskParts(self._cluster, name, task_ids[name])
             self._tasks.setdefault(name, ShardedTask(self._sampler, parts))
         return self._tasks[name]
@@ -155,12 +156,12 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
     # The files
 
     def flush(self) -> None:
-        """Have this handle's steps acknowledged, and every shard commit to its disk."""
+        """Send the waiting steps of this object's tasks and writers, and have every shard commit."""
         call_all([task.flush for task in list(self._tasks.values())])
         self._cluster.ask(("on_buffer", "flush"), patient=True)
 
     def close(self) -> None:
-        """Flush and close. The handle that opened the buffer also stops the shards, for all clients."""
+        """Flush and close. Unless this is an unpickled copy, also stop the shards, for all clients."""
         cluster = self._cluster
         if cluster.closed:
             return

@@ -1,6 +1,7 @@
 """The contract of a cluster, which carries a client's calls to the shards, and the ids of its steps.
 
-The id of a step in a sharded task has the shard's number above the 48 bits of the step's id in that shard.
+A step's *local id* is its id in its shard's own buffer. Its id in the sharded task has the local id in the
+low 48 bits, and the shard's number in the bits above.
 """
 
 import os
@@ -28,17 +29,17 @@ def shard_name(number: int, count: int) -> str:
 
 
 class Cluster(ABC):
-    """One client's way to the shards of a buffer. Threads can share it, and it pickles for other clients.
+    """One client's connection to the shards. Threads can share it, and it pickles for other clients.
 
-    A shard must get its calls one at a time, and those of one client in their order.
+    A shard must get its calls one at a time, and those of one client in the order in which they were made.
     """
 
-    def __init__(self, path: str, homes: list[str | None], sync_every: float | None, strict: bool) -> None:
+    def __init__(self, path: str, nodes: list[str | None], sync_every: float | None, strict: bool) -> None:
         self.path = path
-        self.homes = homes  # Each shard's node, or None if it was not found.
-        self.count = len(homes)
+        self.node_of = nodes  # Each shard's node, by the shard's number. None if the shard was not found.
+        self.count = len(nodes)
         self.sync_every = sync_every
-        self.strict = strict  # Whether a missing shard is an error for every call, and not only for some.
+        self.strict = strict  # Whether a missing shard fails every call, and not only those that need it.
         self.closed = False
 
     @abstractmethod
@@ -53,36 +54,40 @@ class Cluster(ABC):
     def call(
         self, calls: Mapping[int, Call], retry: Callable[[], None] = lambda: None, patient: bool = False
     ) -> dict[int, Any]:
-        """Make a call of each of those shards, and return the results of the ones that answer.
+        """Send each shard its call, and return the results of the shards that answer, by shard number.
 
         An error that a shard returns is raised. A shard that is restarting is waited for, up to a timeout;
         with `patient`, a busy one is waited for longer. After a restart, `retry` is called and the call is
-        made again, so it must bear repeating.
+        made again. So every call must be safe to make twice.
         """
 
     @abstractmethod
     def stop(self) -> None:
-        """End the shards, for all clients."""
+        """Stop the shards' processes, for all clients."""
 
     def directory(self, number: int) -> str:
         return os.path.join(self.path, shard_name(number, self.count))
 
     def ids_by_shard(self, ids: Ids, *, allow_padding: bool = True) -> dict[int, tuple[Ids, Ids]]:
-        """For each shard that has some of the ids, return their indices in `ids` and their ids there."""
+        """Group ids by shard. Each shard that has some gets (their indices in `ids`, their local ids).
+
+        The padding id -1 is left out, or refused without `allow_padding`. An id that names no shard raises an
+        `IdError`.
+        """
         shards, local_ids = split_ids(ids)
         is_wrong = (ids < (-1 if allow_padding else 0)) | (shards >= self.count)
         if is_wrong.any():
             raise IdError(f"step {ids[is_wrong][0]} does not exist; the buffer has {self.count} shards")
         indices = {shard: np.flatnonzero(shards == shard) for shard in set(shards[shards >= 0].tolist())}
-        return {shard: (own, local_ids[own]) for shard, own in indices.items()}
+        return {shard: (rows, local_ids[rows]) for shard, rows in indices.items()}
 
     def ask(
         self, calls: Mapping[int, Call] | Call, *, of_all: bool = False, patient: bool = False
     ) -> dict[int, Any]:
-        """Like `call`, but one call goes to every shard, and shards that do not answer are reported.
+        """Do as `call` does, and report the shards that do not answer. A single `Call` goes to every shard.
 
-        They cause a `ShardError` with `of_all`, if the cluster is strict or if no shard is left, and
-        otherwise a warning.
+        A missing shard raises a `ShardError` if `of_all` is set, if the cluster is strict, or if no shard is
+        left. Otherwise it causes a warning. With `of_all`, no call is sent if a shard is known to be missing.
         """
         calls = calls if isinstance(calls, Mapping) else dict.fromkeys(range(self.count), calls)
         missing = calls.keys() - self.present() if of_all else set()
@@ -96,14 +101,14 @@ class Cluster(ABC):
         return answers
 
     def error(self, missing: Iterable[int], consequence: str = "") -> ShardError:
-        """Return the error that says that those shards cannot be reached."""
+        """Return the error for shards that cannot be reached. `consequence` is appended to its message."""
         numbers = sorted(missing)
         which = f"shard {numbers[0]}" if len(numbers) == 1 else f"shards {', '.join(map(str, numbers))}"
         return ShardError(EHOSTUNREACH, f"{which} of {self.path} cannot be reached{consequence}")
 
 
 def join_ids(shard: int, local_ids: Ids) -> Ids:
-    """Turn the ids of a shard's own buffer into the cluster's. Padding stays -1."""
+    """Turn a shard's local ids into ids of the sharded task. Padding stays -1."""
     return np.where(local_ids < 0, -1, local_ids | (shard << STEP_BITS))
 
 

@@ -1,8 +1,10 @@
 """A shard's side of a draw.
 
-For an `IndependentPick`, the shard proposes from a set of slots that holds all the valid ones, and says what
-that set's total mass is. A client that shares the proposals out by those totals, and keeps the valid ones,
-draws exactly as it would from one buffer. For any other pick, the client chooses the slots itself.
+A slot is *valid* if its step is selected and the view's window can start there. For an `IndependentPick`, the
+shard *proposes* slots: it draws them from a set that holds all the valid ones and perhaps others. Its *offer*
+has the rows of the valid proposals, and that set's total mass. The client divides its proposals among the
+shards in proportion to those totals, and so draws exactly as it would from one buffer. For any other pick,
+the client chooses the slots itself, and the offer has just their rows.
 """
 
 from collections.abc import Mapping
@@ -21,7 +23,8 @@ from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch
 
-# If fewer than `_LEAST_VALID_PROBES` of `_PROBES` trial proposals are valid, a shard lists the valid slots.
+# A shard first makes `_PROBES` trial proposals. If fewer than `_LEAST_VALID_PROBES` are valid, most proposals
+# would be wasted, so it lists the valid slots and proposes from that list.
 _PROBES = 64
 _LEAST_VALID_PROBES = 16
 
@@ -31,14 +34,15 @@ class Offer:
     """The rows that one shard offers from one task. The default is the offer of a shard that has nothing."""
 
     valid: Mask | None = None  # Which of the proposed slots are valid. None if all are.
-    batch: Batch = field(default_factory=dict)  # It has a row for each valid slot, or is empty if none is.
+    batch: Batch = field(default_factory=dict)  # A row for each valid slot. Empty if none is valid.
     masses: Array | None = None  # The mass of each of those rows.
-    weight_axes: tuple[int, ...] = ()
+    weight_axes: tuple[int, ...] = ()  # The axes of size 1 that the batch's "weights" need after the rows.
+    # What `View.field_meanings` gives. The client checks that the tasks of one batch agree in it.
     field_meanings: Mapping[object, object] = field(default_factory=dict)
     total_mass: float = 0  # This and the next two describe the set of slots that the shard proposes from.
     slot_count: int = 0
     may_be_invalid: bool = False
-    largest_mass: float = 1  # The largest that the shard knows of, from which new steps get their priority.
+    largest_mass: float = 1  # The largest mass that the shard knows of. New steps get that mass.
 
 
 def offer_proposals(
@@ -55,7 +59,7 @@ def offer_proposals(
         draws = propose(count)
     except NothingToDraw as failure:
         if pick.can_draw(task, failure):
-            raise StaleRead from None
+            raise StaleRead from None  # A writer has added something to draw meanwhile.
         return Offer()
     valid = task.which_valid(draws.slots)
     if valid is not None:
@@ -81,11 +85,11 @@ def offer_slots(
 
 
 def _choose_proposer(pick: IndependentPick, task: TaskSlots, request: SampleRequest) -> tuple[Proposer, int]:
-    """Return what proposes slots, and the number of slots that it proposes from."""
+    """Return a function that proposes slots, and the number of slots that it proposes from."""
     if not task.size:
         raise NothingToDraw
     if task.may_be_invalid:
-        # The probes are the same each time: a total that changed between rounds by chance would be a bias.
+        # The seed is fixed, since a total mass that changed between rounds by chance would bias the draw.
         valid = task.which_valid(pick.propose_slots(task, seeded_random(0), _PROBES).slots)
         if valid is not None and valid.sum() < _LEAST_VALID_PROBES:
             slots = task.valid_among(task.shortlist())

@@ -1,4 +1,4 @@
-"""A client's way to the parts of one task. Each shard has one part."""
+"""`TaskParts`: what a client asks the shards about one task. Each shard holds one part of the task."""
 
 from mmreplay._schema.fields import Field
 from mmreplay._schema.semantics import TaskSemantics
@@ -12,19 +12,23 @@ Bounds = dict[tuple[int, int], tuple[int, int]]
 
 
 class TaskParts:
-    """This asks the shards about one task. The task, its selections and its writers share the object."""
+    """Asks the shards about one task. The task, its selections and its writers share one such object."""
 
     def __init__(self, cluster: Cluster, name: str, id: int) -> None:
         self.cluster, self.name, self.id = cluster, name, id
-        self._fields: dict[Path, Field] = {}  # They never change once they are known.
+        self._fields: dict[Path, Field] = {}  # Cached, since a sharded task's fields never change.
 
     def infos(self, of_all: bool = False, target: str | None = None) -> dict[int, PartInfo]:
-        """Return, in the shards' order, what each that answers says of the task or of its selection."""
+        """Return the `PartInfo` from each shard that answers and has the task, in the shards' order.
+
+        `target` may be the `SelectionName` of a selection to describe. With `of_all`, every shard must
+        answer. Raise an `UnknownTaskError` if the task was dropped, even if another now has its name.
+        """
         answers = self.cluster.ask(("info", target or self.name), of_all=of_all)
-        found = {shard: info for shard, info in sorted(answers.items()) if info and info.id == self.id}
-        if not found:
+        infos = {shard: info for shard, info in sorted(answers.items()) if info and info.id == self.id}
+        if not infos:
             raise UnknownTaskError(f"task {self.name!r} was dropped from {self.cluster.path}")
-        return found
+        return infos
 
     def first_info(self) -> PartInfo:
         return next(iter(self.infos().values()))
@@ -33,6 +37,7 @@ class TaskParts:
         return {(self.id, shard): (info.start, info.stop) for shard, info in self.infos().items()}
 
     def fields(self) -> dict[Path, Field]:
+        """Return the task's fields, which are empty until some shard has them."""
         if not self._fields:
             self._fields = next((info.fields for info in self.infos().values() if info.fields), {})
         return self._fields

@@ -1,7 +1,9 @@
 """Storing each write once, however often it is sent, and in whatever order its copies arrive.
 
-A write's receipt is a field of its steps, so nothing else can disagree with them after a crash. While it
-runs, a shard also remembers each writer's last receipt, and so ignores a copy that arrives late.
+A *receipt* is a number that identifies one write. Its high bits are the writer's random number, and its low
+`SERIAL_BITS` count that writer's writes. The receipt is stored as a field of the write's steps, so after a
+crash it is there exactly if they are. While it runs, a shard also remembers each writer's last receipt, and
+so ignores a copy that arrives late.
 """
 
 import time
@@ -21,10 +23,10 @@ from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.trees import Path, nest
 
 RECEIPT = ("_receipt",)
-"""The field that says which write stored a step. Being part of the step, it is there exactly when that is."""
+"""The path of the hidden field that holds the receipt of the write that stored a step."""
 SERIAL_BITS = 24
 
-_IDLE_WRITER_S = 600
+_IDLE_WRITER_S = 600  # A shard closes the streams of a writer that has been silent for this long.
 
 
 @dataclass
@@ -33,16 +35,16 @@ class ShardWrite:
 
     task: str
     task_id: int
-    receipt: int  # It has the writer's random number, above the `SERIAL_BITS` that count its writes.
-    fields: dict[Path, Field]  # These are for a shard whose part of the task has none yet.
+    receipt: int
+    fields: dict[Path, Field]  # The task's fields, for a shard whose part has none yet.
     rows: dict[Path, Array]
-    envs: Ids  # This has each row's stream.
-    jumps: Array  # It is 1 for a row that must begin an episode.
-    last_ids: Ids  # A shard that has restarted goes on from these, the last steps of the writer's streams.
-    ends: Array | None = None  # This is a mask of the streams whose episodes end after the rows.
+    envs: Ids  # Each row's stream.
+    jumps: Array  # 1 for each row that must begin an episode.
+    last_ids: Ids  # The local id of each stream's last step, from which a restarted shard goes on.
+    ends: Array | None = None  # A mask of the streams whose episodes end after the rows.
     closes: bool = False  # Whether it is the writer's last write.
     cuts: CutAtJumps = CutAtJumps.AS_THE_TASK
-    is_retry: bool = False  # Whether a shard that has restarted since may have stored it.
+    is_retry: bool = False  # Whether the write was sent before, so that it may be stored already.
 
     def last_ids_after(self, first_id: int) -> Ids:
         """Return the last step of each stream, once the rows have been stored from that id on."""
@@ -52,7 +54,7 @@ class ShardWrite:
 
 
 class _KnownWriter(NamedTuple):
-    """A writer that a shard has heard from, with the receipt of its last write and the answer to that."""
+    """A writer that a shard has heard from, with the receipt and the first id of its last write."""
 
     appender: StreamAppender
     heard_at: float
@@ -61,25 +63,26 @@ class _KnownWriter(NamedTuple):
 
 
 class WriteReceiver:
-    """A shard's side of its clients' writers. It closes one that goes silent, and can take it up again."""
+    """A shard's side of its clients' writers. A silent writer is closed, and resumed if it writes again."""
 
     def __init__(self) -> None:
-        self._writers: dict[int, _KnownWriter] = {}  # By their numbers. The least recently used comes first.
+        self._writers: dict[int, _KnownWriter] = {}  # By writer number, least recently used first.
 
     def store(self, task: Task, write: ShardWrite) -> int:
         """Store a write unless that has been done, and return its first step's id."""
         now, number, count = time.monotonic(), write.receipt >> SERIAL_BITS, len(write.envs)
-        known, log = self._writers.get(number), handle_of(task).log()
-        # Serial numbers wrap around, so half of them count as earlier than the last.
-        if known and (known.receipt - write.receipt) % (1 << SERIAL_BITS) < 1 << (SERIAL_BITS - 1):
-            return known.first_id  # If the write is older than the last, nobody waits for the answer.
+        writer, log = self._writers.get(number), handle_of(task).log()
+        # The write is a repeat if its serial number is the last one or an earlier one. Serial numbers wrap
+        # around, so the half that lies behind the last one counts as earlier.
+        if writer and (writer.receipt - write.receipt) % (1 << SERIAL_BITS) < 1 << (SERIAL_BITS - 1):
+            return writer.first_id  # If the write is older than the last, nobody waits for the answer.
         first = _find_stored(log, write) if write.is_retry and count else None
-        if known:
-            appender = known.appender
+        if writer:
+            appender = writer.appender
         else:
             appender = StreamAppender(handle_of(task), len(write.last_ids), CutPolicy(write.cuts))
             last_ids = write.last_ids if first is None else write.last_ids_after(first)
-            appender.resume(_still_own(log, write, last_ids))
+            appender.resume(_verified_ids(log, write, last_ids))
         if first is None and count:
             rows = nest(mark_pre_encoded(write.rows | {RECEIPT: np.full(count, write.receipt)}))
             first = appender.convert_and_add(rows, (count,), write.envs, None, write.jumps)
@@ -99,21 +102,22 @@ class WriteReceiver:
 def _find_stored(log: TaskLog, write: ShardWrite) -> int | None:
     """Search the receipts after the writer's last steps. Return the write's first id if it is stored."""
     start, stop = log.bounds()
-    start = max(start, int(_still_own(log, write, write.last_ids).max()) + 1)
-    for first, last in blocks(start, stop, 8):
-        found = np.flatnonzero(log.read(RECEIPT, first, last) == write.receipt)
-        if len(found):
+    start = max(start, int(_verified_ids(log, write, write.last_ids).max()) + 1)
+    for first, last in blocks(start, stop, row_bytes=8):  # A receipt is an int64.
+        matches = np.flatnonzero(log.read(RECEIPT, first, last) == write.receipt)
+        if len(matches):
             # Its first rows may have been evicted, so the first id is counted back from its last row.
-            oldest = first + int(found[0])
+            oldest = first + int(matches[0])
             receipts = log.read(RECEIPT, oldest, min(oldest + len(write.envs), stop))
             return oldest + int((receipts == write.receipt).sum()) - len(write.envs)
     return None
 
 
-def _still_own(log: TaskLog, write: ShardWrite, ids: Ids) -> Ids:
-    """Replace by -1 the ids that are not the writer's.
+def _verified_ids(log: TaskLog, write: ShardWrite, ids: Ids) -> Ids:
+    """Return `ids`, with -1 in place of each that is not a stored step of this write's writer.
 
-    After a power cut they may be unwritten or another's.
+    A step may have been evicted. After a power cut it may also be lost, and its id given to another writer's
+    step.
     """
     start, stop = log.bounds()
     ids = np.where((ids >= start) & (ids < stop), ids, -1)

@@ -1,9 +1,12 @@
-"""A client's side of a draw, which is exact over all shards and mostly takes one round of calls.
+"""A client's side of a draw. Each row has the chance that it would have in one buffer.
 
-A *part* is one shard's part of one task. For an `IndependentPick`, each proposal first gets a uniform number.
-The numbers are shared out among the parts by the total masses last heard, to know how many proposals to ask
-each part for. They are then shared out again by the totals that come with the answers. So a stale guess costs
-another round, and never a bias.
+A *part* is one shard's share of one task. A *round* is one call to every shard, and most draws need only one.
+`offers.py` explains proposals and offers.
+
+For an `IndependentPick`, the client draws a uniform number for each proposal. That number chooses a part, in
+proportion to the parts' total masses. The client first uses the totals of its last draw, to guess how many
+proposals to ask each part for. The answers bring the true totals, and the same numbers then choose again by
+those. So a wrong guess costs another round, and never biases the draw.
 
 Any other pick draws in the client, from `_RemoteSlots`, and the rows of its slots are fetched afterwards.
 """
@@ -34,11 +37,14 @@ from mmreplay.errors import EmptyError, StorageError
 _Limits = dict[tuple[int, str], int]
 """By shard and task, how many of its newest steps a part draws from. It is empty if the pick has no limit."""
 
-_MOST_GUESSES = 4096
+_MOST_GUESSES = 4096  # A sampler forgets all remembered totals once it has more than this many sets of them.
 
 
 class BatchPiece(NamedTuple):
-    """The first rows of a shard's offer, as many as there are `places` for them in their quota."""
+    """The first rows of one shard's offer, which go into a quota.
+
+    `places` has each row's index in the quota, and so says how many of the offer's rows are used.
+    """
 
     task: str
     offer: Offer
@@ -48,27 +54,28 @@ class BatchPiece(NamedTuple):
 
 @dataclass
 class ShardedQuota:
-    """A number of rows from all steps of some tasks together, and the pieces that have come so far."""
+    """A request for `size` rows from the steps of some tasks together, with the pieces received so far."""
 
     tasks: Sequence[str]
     size: int
     pieces: list[BatchPiece] = field(default_factory=list)
     filled: int = 0
-    mean_mass: float = 1  # This and the next are as in `Draws`.
+    mean_mass: float = 1  # This and `may_be_invalid` mean what they do in `Draws`.
     may_be_invalid: bool = False
     numbers: Array = field(default_factory=lambda: np.empty(0))  # The uniform numbers that are not used yet.
 
 
 class ShardSampler:
-    """This fills quotas from a cluster's shards. Threads can share it. What it remembers only saves calls."""
+    """Fills quotas with rows from the shards. Threads can share it; a stale guess only costs a round."""
 
     def __init__(self, cluster: Cluster, seed: int | None) -> None:
         self._cluster = cluster
         self.random = seeded_random(seed)
-        # By `_guess_key`, each part's total mass and the share of valid proposals, as they were last time.
+        # Each part's total mass, and the share of valid proposals, in the last draw with that `_guess_key`.
         self._total_masses: dict[Any, Array] = {}
         self._valid_shares: dict[Any, float] = {}
-        self._largest_masses: dict[str, float] = {}  # By task. The client carries these between the shards.
+        # Each task's largest mass on any shard. Every round tells it to all shards, for their new steps.
+        self._largest_masses: dict[str, float] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardSampler, (self._cluster, None)
@@ -90,7 +97,10 @@ class ShardSampler:
                 _repeat_until_full([quota], lambda unfilled: self._draw_here(unfilled[0], request, limits))
 
     def _share_out_newest(self, quotas: Sequence[ShardedQuota], newest: int | None) -> _Limits:
-        """Give each part a share of the newest steps in proportion to its size. Shards share no clock."""
+        """Divide a pick's limit of `newest` steps among each task's parts, in proportion to their sizes.
+
+        Shards share no clock, so nobody can tell which steps are the newest of all.
+        """
         limits: _Limits = {}
         if newest is None:
             return limits
@@ -104,6 +114,7 @@ class ShardSampler:
     # Independent picks
 
     def _parts(self, quota: ShardedQuota) -> list[tuple[int, str]]:
+        """Return the (shard, task) of each part of the quota. Counts, totals and offers have this order."""
         return [(shard, task) for task in quota.tasks for shard in range(self._cluster.count)]
 
     def _draw_on_shards(
@@ -113,17 +124,17 @@ class ShardSampler:
         keys = [_guess_key(quota, request) for quota in quotas]
         counts = [self._guess_counts(quota, key, request) for quota, key in zip(quotas, keys, strict=True)]
         by_shard: dict[int, list[ProposalRequest]] = {shard: [] for shard in range(self._cluster.count)}
-        for quota, own_counts in zip(quotas, counts, strict=True):
-            for (shard, task), count in zip(self._parts(quota), own_counts.tolist(), strict=True):
+        for quota, part_counts in zip(quotas, counts, strict=True):
+            for (shard, task), count in zip(self._parts(quota), part_counts.tolist(), strict=True):
                 newest = limits.get((shard, task), 0) if request.pick.newest else None
                 by_shard[shard].append((task, count, newest, self._largest_masses.get(task, 1)))
         options = (request.view, request.pick, request.prefixes)
-        calls = {shard: ("propose", own, options, _new_seed(request)) for shard, own in by_shard.items()}
-        heard = self._cluster.ask(calls)
-        answers = {shard: iter(heard.get(shard, ())) for shard in calls}  # A missing shard offers nothing.
-        for quota, key, own_counts in zip(quotas, keys, counts, strict=True):
+        calls = {shard: ("propose", asks, options, _new_seed(request)) for shard, asks in by_shard.items()}
+        replies = self._cluster.ask(calls)
+        answers = {shard: iter(replies.get(shard, ())) for shard in calls}  # A missing shard offers nothing.
+        for quota, key, part_counts in zip(quotas, keys, counts, strict=True):
             offers = [next(answers[shard], Offer()) for shard, _ in self._parts(quota)]
-            self._accept(quota, key, own_counts, offers, request)
+            self._accept(quota, key, part_counts, offers, request)
 
     def _guess_counts(self, quota: ShardedQuota, key: Any, request: SampleRequest) -> Ids:
         """Give the quota enough uniform numbers, and return how many proposals to ask each part for."""
@@ -133,10 +144,11 @@ class ShardSampler:
         lacking = max(wanted - len(quota.numbers), 0)
         quota.numbers = np.append(quota.numbers, request.random.fractions(lacking))
         totals = self._total_masses.get(key)
+        # Without totals to guess from, ask for no proposals. The answers will bring the totals.
         if totals is None:
             return np.zeros(len(self._parts(quota)), np.int64)
         counts = np.bincount(choose_by_weight(np.cumsum(totals), quota.numbers), minlength=len(totals))
-        return np.where(counts > 0, counts + 1 + counts // 200, 0)  # The totals may have moved a little.
+        return np.where(counts > 0, counts + 1 + counts // 200, 0)  # Ask for spares, as totals drift.
 
     def _accept(
         self, quota: ShardedQuota, key: Any, counts: Ids, offers: list[Offer], request: SampleRequest
@@ -152,22 +164,24 @@ class ShardSampler:
         self._total_masses[key] = totals
         quota.may_be_invalid = any(offer.may_be_invalid for offer in offers)
         quota.mean_mass = totals.sum() / sum(offer.slot_count for offer in offers)
-        # The numbers are used in their order, up to the first whose part has sent too few proposals.
+        # For each part, `draws` has the indices of the uniform numbers that choose it.
         by_part = list(indices_by_task(choose_by_weight(np.cumsum(totals), quota.numbers)))
-        unserved = (int(own[counts[part]]) for part, own in by_part if len(own) > counts[part])
+        # The numbers are used in their order, up to the first whose part has sent too few proposals.
+        unserved = (int(draws[counts[part]]) for part, draws in by_part if len(draws) > counts[part])
         used = min(unserved, default=len(quota.numbers))
         is_valid = np.zeros(len(quota.numbers), bool)
-        for part, own in by_part:
-            own, valid = own[own < used], offers[part].valid
-            is_valid[own] = True if valid is None else valid[: len(own)]
+        for part, draws in by_part:
+            draws, valid = draws[draws < used], offers[part].valid
+            is_valid[draws] = True if valid is None else valid[: len(draws)]
+        # Fewer proposals say too little about the share. Its floor limits the size of the next request.
         if used >= 16:
             self._valid_shares[key] = max(float(is_valid.sum() / used), 0.1)
         places, parts = quota.filled + np.cumsum(is_valid) - 1, self._parts(quota)
-        for part, own in by_part:
-            own, offer = own[is_valid[own] & (places[own] < quota.size)], offers[part]
-            if len(own):
-                masses = None if offer.masses is None else offer.masses[: len(own)]
-                quota.pieces.append(BatchPiece(parts[part][1], offer, places[own], masses))
+        for part, draws in by_part:
+            draws, offer = draws[is_valid[draws] & (places[draws] < quota.size)], offers[part]
+            if len(draws):
+                masses = None if offer.masses is None else offer.masses[: len(draws)]
+                quota.pieces.append(BatchPiece(parts[part][1], offer, places[draws], masses))
         for (_, task), offer in zip(parts, offers, strict=True):
             self._largest_masses[task] = max(self._largest_masses.get(task, 1), offer.largest_mass)
         quota.filled = min(quota.filled + int(is_valid.sum()), quota.size)
@@ -176,9 +190,9 @@ class ShardSampler:
     # Other picks
 
     def _draw_here(self, quota: ShardedQuota, request: SampleRequest, limits: _Limits) -> None:
-        """Have the pick draw in this process, and fetch the rows.
+        """Have the pick draw slots in this process, fetch their rows, and add those to the quota.
 
-        What is evicted meanwhile is passed over.
+        Slots that are evicted meanwhile are skipped, so the quota may still lack rows afterwards.
         """
         rule = request.view.rule
         try:
@@ -195,17 +209,17 @@ class ShardSampler:
             raise _empty_error(quota, request) from None
         except StaleRead:
             return
-        options = (request.view, None, request.prefixes)  # The pick stays here, with its position.
-        is_kept, found = np.zeros(len(draws.slots), bool), []
-        for number, own in indices_by_task(draws.task_of_each()):
+        options = (request.view, None, request.prefixes)  # The shards need no pick, since it has drawn here.
+        is_kept, fetched = np.zeros(len(draws.slots), bool), []
+        for number, rows in indices_by_task(draws.task_of_each()):
             with suppress(StaleRead):
                 seed = _new_seed(request)
-                offer = parts[number].ask("rows", draws.slots[own], options, request.pick.adds, seed)
-                is_kept[own] = True if offer.valid is None else offer.valid
-                found.append((parts[number].task, offer, own[is_kept[own]]))
+                offer = parts[number].ask("rows", draws.slots[rows], options, request.pick.adds, seed)
+                is_kept[rows] = True if offer.valid is None else offer.valid
+                fetched.append((parts[number].task, offer, rows[is_kept[rows]]))
         places, masses = quota.filled + np.cumsum(is_kept) - 1, draws.mass_of_each()
         quota.pieces += [
-            BatchPiece(task, offer, places[own], masses[own]) for task, offer, own in found if len(own)
+            BatchPiece(task, offer, places[rows], masses[rows]) for task, offer, rows in fetched if len(rows)
         ]
         quota.mean_mass, quota.may_be_invalid = draws.mean_mass, any(part.may_be_invalid for part in parts)
         quota.filled += int(is_kept.sum())
@@ -228,7 +242,7 @@ class _RemoteSlots(Slots):
         all_tasks: Sequence[str],
     ) -> None:
         self._cluster, self._shard, self.task, self._rule, self._newest = cluster, shard, task, rule, newest
-        # Pickles of `Shuffled` hold these two, so they never change.
+        # Pickles of `Shuffled` hold the next two values, so the way they are computed must never change.
         self.buffer_uid = repr((cluster.path, *all_tasks)) + getattr(task, "key", "")
         self.task_id = info.id * cluster.count + shard
         self.slots_per_step = per_step = 1 if rule is None else rule.before + 1
@@ -258,7 +272,7 @@ class _RemoteSlots(Slots):
 
 
 def _guess_key(quota: ShardedQuota, request: SampleRequest) -> Any:
-    """Return a key for the draws that are likely to find the same total masses as this one."""
+    """Return a key that is equal for draws that are likely to find the same total masses."""
     tasks = tuple(getattr(task, "uid", task) for task in quota.tasks)
     return tasks, request.view.rule, type(request.pick), request.pick.newest
 
@@ -268,7 +282,7 @@ def _new_seed(request: SampleRequest) -> int:
 
 
 def _repeat_until_full(quotas: Sequence[ShardedQuota], draw: Callable[[list[ShardedQuota]], None]) -> None:
-    """Call `draw` on the quotas that lack rows, for as long as that makes progress."""
+    """Call `draw` on the quotas that lack rows until all are full. Raise an error if it keeps adding none."""
     while unfilled := [quota for quota in quotas if quota.filled < quota.size]:
         filled = sum(quota.filled for quota in unfilled)
         for _ in attempts():

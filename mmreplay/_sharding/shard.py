@@ -33,12 +33,13 @@ SlotsQuery = Callable[[TaskSlots], Any]
 ProposalRequest = tuple[str, int, int | None, float]
 """A client's request for `size` proposals from one task, as (task, size, newest, largest_mass).
 
-The proposals must come from the `newest` steps of the part, unless that is None. `largest_mass` is the
-largest that the client has heard of from any shard.
+A proposal is a slot that the pick has drawn, and that may yet prove invalid. The proposals must come from the
+`newest` steps of the shard's part, unless `newest` is None. `largest_mass` is the largest mass in that task
+that the client has heard of from any shard.
 """
 
-_MOST_SELECTIONS = 64  # A selection that is forgotten is found again, by a scan.
-_TASK_ID = "_cluster_task_id"  # This attr has the id that the first shard gave the task.
+_MOST_SELECTIONS = 64  # How many selections a shard caches. Any other costs a new scan of its task.
+_TASK_ID = "_cluster_task_id"  # The attr in which the other shards keep the id that shard 0 gave the task.
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class PartInfo:
     attrs: dict[str, Any]
     first_attrs: dict[str, Any]  # The task was created with these.
     fields: dict[Path, Field]
-    labels: dict[str, Label]  # They have no values, and only tell their dtypes.
-    state: tuple[int, ...]  # It changes whenever something does that a selection depends on.
+    labels: dict[str, Label]  # These labels hold no values, and only give their dtypes.
+    state: tuple[int, ...]  # This differs after any change of the task that can affect a selection.
 
 
 class SelectionName(str):
@@ -66,9 +67,9 @@ class SelectionName(str):
     the chosen ids in its place in `criteria`.
     """
 
-    uid: str  # The shard keeps the selection's steps under this.
-    version: str  # It changes whenever the criteria do.
-    key: str  # It describes the selection, as `StepSet.key` does.
+    uid: str  # The key under which a shard caches the selection's steps.
+    version: str  # Text that changes whenever the criteria do.
+    key: str  # A description of the selection, like `StepSet.key`.
     criteria: tuple[Criterion, ...]
 
 
@@ -83,11 +84,17 @@ class Shard:
         self._id_offset = number << STEP_BITS
         self._buffer: Any = None
         self._receiver = WriteReceiver()
-        self._selectors: dict[str, tuple[str, Selector]] = {}  # The least recently used comes first.
+        # (version, selector) by the `uid` of the selection. The least recently used comes first.
+        self._selectors: dict[str, tuple[str, Selector]] = {}
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Run a method. The library's own errors are returned, so that the client raises them unchanged."""
+        """Run the method of that name, after opening the buffer if it is not open.
+
+        An error of this library is returned and not raised, so that the client can raise it unchanged.
+        """
         try:
+            # A new client begins with one of these two calls. A shard outlives its clients, so an earlier one
+            # may have closed or deleted the buffer.
             if self._buffer is not None and method in ("node", "create") and not self._is_open():
                 self._buffer, self._receiver = None, WriteReceiver()
             if self._buffer is None:
@@ -99,7 +106,7 @@ class Shard:
             return error
 
     def _is_open(self) -> bool:
-        """A shard outlives its clients, and the next one may find its buffer closed or deleted."""
+        """Return whether the buffer is open, and its directory is still at the shard's path."""
         return not self._buffer.closed and is_at(store_of(self._buffer).root.directory, self._path)
 
     # The buffer and its tasks
@@ -107,7 +114,7 @@ class Shard:
     def node(self) -> str:
         return self._node
 
-    create = node  # `call` has created the buffer.
+    create = node  # `call` creates the buffer when it sees this name, so nothing is left to do.
 
     def sync_every(self) -> float | None:
         return self._sync_every
@@ -128,9 +135,10 @@ class Shard:
         return self._run_read(name, _describe_part) if name in self._buffer else None
 
     def create_task(self, name: str, capacity: int | None, attrs: dict[str, Any], task_id: int | None) -> Any:
-        """Create a task unless it exists.
+        """Create a task unless it exists, and return its `PartInfo`.
 
-        The first shard gets no `task_id`, and so gives the task its own.
+        Shard 0 gets None as `task_id`, and chooses the id. The other shards get that id, and keep it in an
+        attr.
         """
         if name not in self._buffer:
             attrs = attrs if task_id is None else attrs | {_TASK_ID: task_id}
@@ -138,7 +146,7 @@ class Shard:
         return self.info(name)
 
     def define(self, name: str, fields: Mapping[Path, Field]) -> Any:
-        """Give a task its fields, unless it has some."""
+        """Give a task these fields and `RECEIPT`, unless it has fields. Return its `PartInfo`."""
         declare_fields(self._buffer[name], {**fields, RECEIPT: Field((), "int64")})
         return self.info(name)
 
@@ -169,6 +177,7 @@ class Shard:
     # Reading
 
     def episodes(self, task: str, with_discarded: bool) -> Any:
+        """Return the `EpisodeColumns` of a task or selection, or None if this shard lacks the task."""
         if task not in self._buffer:
             return None
         if isinstance(task, SelectionName):
@@ -180,6 +189,7 @@ class Shard:
         return join_ids(self._number, episode_first_ids(self._buffer[name], ids))
 
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
+        """Read the steps with these local ids, or all. The client pads the variable-length values."""
         request = SampleRequest(random_of(self._buffer[str(name)]), view, fields=fields)
         request.executor = UNPADDED
         if isinstance(name, SelectionName):
@@ -192,11 +202,11 @@ class Shard:
     # Drawing. `sampler.py` has the client's side.
 
     def propose(self, wanted: list[ProposalRequest], options: Any, seed: int) -> list[Offer]:
-        """Make an offer for each request of an independent pick."""
+        """Return an offer for each of the requests in `wanted`. The pick must be an `IndependentPick`."""
         request, offers = SampleRequest(seeded_random(seed), *options), []
         for task, size, newest, largest_mass in wanted:
             try:
-                # New steps get the largest priority of all shards.
+                # Pass on the other shards' largest mass, so that new steps get the largest priority of all.
                 cursor = handle_of(self._buffer[str(task)]).log().cursor
                 cursor.raise_largest_mass(largest_mass)
                 largest_mass = cursor.largest_mass
@@ -217,7 +227,7 @@ class Shard:
         return offer
 
     def on_slots(self, task: str, rule: WindowRule | None, newest: int | None, query: SlotsQuery) -> Any:
-        """Return `query(slots)` for this shard's slots of a task. A pick that draws in the client asks it."""
+        """Return `query(slots)` for this shard's slots of a task. It serves picks that draw in the client."""
         return self._run_read(task, lambda log, chosen: query(TaskSlots(log, rule, chosen, newest=newest)))
 
     def _run_read(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -227,6 +237,7 @@ class Shard:
         return handle.run_read(lambda log: function(log, selector and selector.members(log), *arguments))
 
     def _selector(self, task: SelectionName) -> Selector:
+        """Return the cached selector of a selection, with its criteria brought up to date, or a new one."""
         if task.uid in self._selectors:
             version, selector = self._selectors.pop(task.uid)
             if version != task.version:
@@ -239,7 +250,7 @@ class Shard:
         return selector
 
     def _prepare_for_client(self, batch: Batch, view: View) -> None:
-        """Take the receipts out of a batch, and turn its ids into the cluster's."""
+        """Remove the field `RECEIPT` from a batch, and turn its local ids into ids of the sharded task."""
         if batch:
             for level in (batch, *(batch[name] for name in view.groups if name in batch)):
                 level.pop(RECEIPT[0], None)

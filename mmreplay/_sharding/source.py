@@ -26,7 +26,7 @@ from mmreplay._util.trees import Batch, Path, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError
 
 POLL_S = 0.05
-"""Whoever waits for the shards' steps asks them no more often than this."""
+"""The seconds between two polls of the shards by a client that waits for steps."""
 
 
 class ShardedSource(Source):
@@ -37,7 +37,7 @@ class ShardedSource(Source):
 
     @abstractmethod
     def _draw_several(self, request: SampleRequest, n: int, batches: int) -> list[Batch]:
-        """Draw that many batches of `n` rows with the same calls."""
+        """Draw that many batches of `n` rows with the same round of calls."""
 
     @abstractmethod
     def _send_own_steps(self) -> None:
@@ -49,7 +49,7 @@ class ShardedSource(Source):
 
     @property
     def _random(self) -> Random:  # type: ignore[override]
-        """It is not an attribute, because a pickled copy must take the generator of its new sampler."""
+        """The sampler's generator. It is looked up each time, since an unpickled copy has a new sampler."""
         return self._sampler.random
 
     def _draw(self, request: SampleRequest, n: int) -> Batch:
@@ -57,7 +57,10 @@ class ShardedSource(Source):
         return self._draw_ahead(request, n, 1)[0]
 
     def _draw_ahead(self, request: SampleRequest, n: int, batches: int) -> list[Batch]:
-        """Draw that many batches; or only one if the request's shape already makes it a stack of batches."""
+        """Return a list of `batches` batches of `n` rows, or of one batch if the request has a shape.
+
+        With a shape, each run along its last axis is drawn as a batch of its own, and the runs are stacked.
+        """
         if request.leading and n:
             return self._draw_several(request, request.leading[-1], n // request.leading[-1])
         return self._draw_several(request, n, batches if request.leading is None else 1)
@@ -65,7 +68,8 @@ class ShardedSource(Source):
     def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
         self._send_own_steps()
         ready: deque[Batch] = deque()
-        # Only independent rows can be dealt out to batches afterwards. A pass may be saved after any batch.
+        # Only independent rows can be drawn together and dealt out to batches afterwards. Any other pick has
+        # a position, such as that of a shuffled pass, which must be right after every batch.
         together = max(prefetch, 1) if request.pick.is_independent else 1
 
         def sample() -> Batch:
@@ -98,10 +102,11 @@ def sample_batches(
     leading: tuple[int, ...],
     task_ids: Mapping[str, int] | None = None,
 ) -> list[Batch]:
-    """Sample several batches with the same calls of the shards.
+    """Draw several batches with the same round of calls.
 
-    Batch `b` has `counts[b, q]` rows from all steps of `tasks[q]` together, and the axes `leading`. If the
-    request has leading axes of its own, all of them make up one batch. With `task_ids`, batches get those.
+    Batch `b` has `counts[b, q]` rows from the steps of the tasks in `tasks[q]` together. Its leading axes are
+    `leading`. If the request has a shape, the batches are stacked into one batch of that shape. With
+    `task_ids`, which gives each task's id by its name, the batches get an entry "task_ids".
     """
     if not counts.any():
         raise ArgumentError("n must be at least 1 for a sharded buffer, not 0")
@@ -122,8 +127,8 @@ def sample_batches(
         masses, axes = np.empty(counts.sum()), max(piece.offer.weight_axes for piece in pieces)
         for quota, rows in quota_rows:
             masses[rows] = _relative_masses(quota)
-        for number, own in enumerate(masses.reshape(len(counts), -1)):
-            plans.append(([request.weights_entry(own, axes)], number * len(own)))
+        for number, batch_masses in enumerate(masses.reshape(len(counts), -1)):
+            plans.append(([request.weights_entry(batch_masses, axes)], number * len(batch_masses)))
     if len(counts) == 1 or request.leading is not None:
         return [assemble(plans, leading if request.leading is None else request.leading, request.out)]
     arrays = flatten_batch(assemble(plans, (len(counts), *leading), pad=False))
@@ -134,7 +139,11 @@ def sample_batches(
 
 
 def plan_pieces(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[PlacedPlan]:
-    """Return plans that put the first rows of each shard's batch at the places that come with it."""
+    """Return the plans that join the shards' batches into one.
+
+    Each piece is (a shard's batch, the indices that its first rows get in the joined batch). Raise an
+    `ArgumentError` if the pieces differ in their fields.
+    """
     batches = [
         {path: rows[: len(places)] for path, rows in flatten_batch(batch).items()} for batch, places in pieces
     ]
@@ -151,6 +160,7 @@ def plan_pieces(pieces: Sequence[tuple[Batch, Ids]], view: View) -> list[PlacedP
 
 
 def _relative_masses(quota: ShardedQuota) -> Array:
+    """Return the mass of each of the quota's rows, divided by the mean mass of the valid slots."""
     masses = np.ones(quota.size)
     for piece in quota.pieces:
         if piece.masses is not None:
@@ -160,7 +170,7 @@ def _relative_masses(quota: ShardedQuota) -> Array:
 
 
 def _resize(batch: dict[Path, Array], view: View, length: int) -> dict[Path, Array]:
-    """Pad or cut the time axis of a view that `pads_to_batch` to that length."""
+    """Pad or cut a batch's time axis to `length`. This is for a view that `pads_to_batch`."""
     ids = {IDS, *((group, *IDS) for group in view.groups)}
     resized = dict(batch)
     for path, array in batch.items():

@@ -46,7 +46,7 @@ class ShardedSteps(ShardedSource, Selectable):
         self._cluster = parts.cluster
 
     def _target(self) -> str:
-        """Return the name by which the shards know these steps."""
+        """Return the name to send to the shards: the task's name, or for a selection a `SelectionName`."""
         return self.name
 
     @property
@@ -84,11 +84,14 @@ class ShardedSteps(ShardedSource, Selectable):
             raise ArgumentError(
                 "priorities must be finite and at least 0; pass abs(error) plus a small constant"
             )
-        # A step that keeps its old priority is still weighted rightly, so a missing shard does no harm.
+        # A missing shard does no harm: its steps keep their old priorities, and get weights that match those.
         self._on_steps("update_priorities", ids, priorities.ravel().take, of_all=False)
 
     def _on_steps(self, method: str, ids: Ids, values_at: Callable[[Ids], Any], of_all: bool) -> None:
-        """Have each shard call `task.method(ids, values)` for its own ids, whose indices give the values."""
+        """Have each shard call `task.method(local_ids, values)` for those of the `ids` that it holds.
+
+        `values_at` takes their indices in the flattened `ids`, and returns their values.
+        """
         calls = {
             shard: ("on_task", self.name, method, local_ids, values_at(indices))
             for shard, (indices, local_ids) in self._cluster.ids_by_shard(ids.ravel()).items()
@@ -103,26 +106,26 @@ class ShardedSteps(ShardedSource, Selectable):
 
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
         self._send_own_steps()
-        shares = {} if ids is None else self._cluster.ids_by_shard(ids.ravel(), allow_padding=False)
-        wanted: dict[int, Ids | None] = {shard: local_ids for shard, (_, local_ids) in shares.items()}
+        by_shard = {} if ids is None else self._cluster.ids_by_shard(ids.ravel(), allow_padding=False)
+        wanted: dict[int, Ids | None] = {shard: local_ids for shard, (_, local_ids) in by_shard.items()}
         if not wanted:  # All steps are wanted, or none. Even then some shard must tell the fields.
             wanted = dict.fromkeys(range(self._cluster.count), None if ids is None else NO_IDS)
         target = self._target()
-        calls = {n: ("read", target, own, request.view, request.prefixes) for n, own in wanted.items()}
+        calls = {n: ("read", target, local, request.view, request.prefixes) for n, local in wanted.items()}
         answers = self._cluster.ask(calls, of_all=True, patient=True)
         pieces, count = [], 0
         for shard, batch in sorted(answers.items()):
             if size := len(batch["ids"]):
-                pieces.append((batch, shares[shard][0] if shares else np.arange(count, count + size)))
+                pieces.append((batch, by_shard[shard][0] if by_shard else np.arange(count, count + size)))
                 count += size
         if not pieces:
-            return dict(max(answers.values(), key=len))  # The longest is from a shard that knows the fields.
+            return dict(max(answers.values(), key=len))  # A shard that knows the fields sends the most keys.
         return assemble(plan_pieces(pieces, request.view), (count,) if ids is None else ids.shape)
 
     def _episode_table(self, target: str, with_discarded: bool = False) -> EpisodeColumns:
         """Return the episodes of all shards, in the shards' order."""
         answers = self._cluster.ask(("episodes", target, with_discarded), of_all=True, patient=True)
-        return EpisodeColumns.concatenate([own for _, own in sorted(answers.items()) if own is not None])
+        return EpisodeColumns.concatenate([part for _, part in sorted(answers.items()) if part is not None])
 
 
 class ShardedSelection(ShardedSteps):
@@ -133,8 +136,9 @@ class ShardedSelection(ShardedSteps):
         self._whole = task
         self._criteria = criteria
         self._uid = os.urandom(8).hex()
-        self._resolved: tuple[Any, SelectionName] | None = None  # The last target, after the state it is for.
-        self._labels: dict[str, Label] = {}  # These are known to exist on some shard. They have no values.
+        # The last result of `_target`, as (the state that it was computed for, the name).
+        self._resolved: tuple[Any, SelectionName] | None = None
+        self._labels: dict[str, Label] = {}  # The labels seen on any shard, with dtypes but no values.
         self._identity = self._cluster.path, self.name, equality_key(criteria)
 
     def __eq__(self, other: object) -> bool:
@@ -150,16 +154,17 @@ class ShardedSelection(ShardedSteps):
         self._whole._send_own_steps()
 
     def _target(self) -> str:
-        """Return the name, with criteria that each shard can apply by itself.
+        """Return the selection's `SelectionName`, with criteria that each shard can apply by itself.
 
-        A criterion that needs all episodes is replaced by the ids that it chooses. The others are told of the
-        labels that only other shards have.
+        A criterion that needs all episodes is evaluated here, and replaced by the ids that it chooses. Any
+        other criterion on episodes is given the labels of all shards, since a shard may lack some of them.
         """
         on_episodes = {i: each for i, each in enumerate(self._criteria) if isinstance(each, EpisodeCriterion)}
         needs_all = any(each.needs_all for each in on_episodes.values())
-        known = EpisodeColumns(dict.fromkeys(OWN_COLUMNS, NO_IDS), self._labels)
+        # An empty table with the labels seen so far. If a criterion names another, ask the shards again.
+        seen = EpisodeColumns(dict.fromkeys(OWN_COLUMNS, NO_IDS), self._labels)
         infos = {}
-        if needs_all or any(each.describe_unknown_label(known) for each in on_episodes.values()):
+        if needs_all or any(each.describe_unknown_label(seen) for each in on_episodes.values()):
             infos = self._parts.infos()
             self._labels = self._labels | {k: v for info in infos.values() for k, v in info.labels.items()}
         state = self._version(), {shard: info.state for shard, info in infos.items() if needs_all}
@@ -182,6 +187,7 @@ class ShardedSelection(ShardedSteps):
         return str([*self._labels, *(change.name for change in changes if change is not None)])
 
     def _named(self, criteria: list[Criterion]) -> SelectionName:
+        """Return the `SelectionName` for these criteria, which may be just the selection's first few."""
         target = SelectionName(self.name)
         target.uid, target.criteria = f"{self._uid}-{len(criteria)}", tuple(criteria)
         target.version = str(list(map(str, criteria))) + self._version()
@@ -207,8 +213,8 @@ class ShardedTask(ShardedSteps, BaseTask):
     `ShardError`.
 
     A selection's `where=` function runs on the shards. Its `episodes=` function runs in the client, on the
-    table of all shards. `label` and `update_attrs` need every shard that they concern, and if one dies
-    meanwhile the others may have the change: call them again.
+    table of all shards. `label` and `update_attrs` need every shard that they concern, and if one crashes
+    meanwhile the others may have the change. In that case, make the call again.
     """
 
     _LONGEST_NAP_S = POLL_S
@@ -217,7 +223,7 @@ class ShardedTask(ShardedSteps, BaseTask):
     def __init__(self, sampler: ShardSampler, parts: TaskParts) -> None:
         super().__init__(sampler, parts)
         self._writer = ShardedWriter(parts)
-        self._writers = WeakSet[ShardedWriter]()
+        self._writers = WeakSet[ShardedWriter]()  # The writers made by this object, for `flush`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedTask, (self._sampler, self._parts)
@@ -238,7 +244,7 @@ class ShardedTask(ShardedSteps, BaseTask):
 
     def _set_semantics(self, semantics: TaskSemantics) -> None:
         if any(info.semantics.lacks(semantics) for info in self._parts.infos().values()):
-            for only_checks in (True, False):  # No shard takes what another refuses.
+            for only_checks in (True, False):  # A first pass only checks, so that a refusal changes no shard.
                 call = ("set_semantics", self.name, semantics, only_checks)
                 self._cluster.ask(call, of_all=True, patient=True)
 
@@ -270,8 +276,8 @@ class ShardedTask(ShardedSteps, BaseTask):
         self._writer.add(merge_keywords(step, values))
 
     def flush(self) -> None:
-        """Have the steps of this object and of its writers acknowledged."""
-        call_all([self._writer.flush, *(each._flush_for_another for each in list(self._writers))])
+        """Send the waiting steps of this object and of its writers, and wait until the shards have them."""
+        call_all([self._writer.flush, *(writer._flush_for_task for writer in list(self._writers))])
 
     def writer(
         self, num_envs: int | None = None, *, cut_on_jump: bool = False, shard: int | None = None

@@ -1,8 +1,9 @@
 """A client's streams into a sharded task. Steps are checked at once, and sent in writes of many steps.
 
 At most one write is unanswered. It is kept until its shard answers, and is sent again before anything else.
-`receipts.py` explains how the shard stores it only once. If its shard is given up, the write is *lost*: it
-may or may not be stored, the next call that would acknowledge steps raises an error, and new streams begin.
+`receipts.py` explains how the shard stores it only once. If the shard refuses the write, or is missing and
+the cluster is not strict, the write is *lost*. It may or may not be stored, the next call that would
+acknowledge steps raises an error, and new streams begin.
 """
 
 import math
@@ -29,8 +30,9 @@ from mmreplay._util.classes import Closing
 from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ClosedError, Error, ShardError, StorageWarning
 
-_BATCH_STEPS = 512
-_BATCH_BYTES = 4 << 20
+# `add` sends the waiting steps once they reach this count or this size, and else after this delay.
+_SEND_AT_STEPS = 512
+_SEND_AT_BYTES = 4 << 20
 _DELAY_S = 0.2
 
 
@@ -45,8 +47,9 @@ class _WaitingSteps(NamedTuple):
 class ShardedWriter(Closing):
     """Like `Writer`, on one shard, and made by `ShardedTask.writer`. An unpickled copy starts new episodes.
 
-    A step is acknowledged once `extend`, `end_episode`, `flush` or `close` has returned after it was given.
-    A call that raises a `ShardError` has still taken its steps: do not give them again. Threads can share it.
+    A step is acknowledged, which means that its shard has stored it, once `extend`, `end_episode`, `flush` or
+    `close` has returned after the step was given. A call that raises a `ShardError` has still taken its
+    steps: do not give them again. Threads can share a writer.
     """
 
     def __init__(
@@ -60,23 +63,24 @@ class ShardedWriter(Closing):
         self.num_envs = conversion.checked_num_envs(num_envs)
         last_shard = self._cluster.count - 1
         self._wanted_shard = None if shard is None else whole_number("shard", shard, 0, last_shard)
-        self._cutting, self._needs_successions = cutting, cutting.at_jumps == CutAtJumps.ALWAYS
-        self._keys = None if cutting.key is None else KeyChangeDetector(cutting.key, self.num_envs or 1)
+        self._cutting, self._must_check_roles = cutting, cutting.at_jumps == CutAtJumps.ALWAYS
+        # With `cutting.key`, an episode is cut wherever the value of that field changes.
+        self._by_key = None if cutting.key is None else KeyChangeDetector(cutting.key, self.num_envs or 1)
         self._lock = threading.RLock()
         self._waiting: list[_WaitingSteps] = []
         self._waiting_steps = self._waiting_bytes = 0
         self._timer: threading.Timer | None = None
         self._unanswered: ShardWrite | None = None
-        self._loss: Error | None = None  # The next call that would acknowledge something raises this.
-        # The task's or the buffer's `flush` has raised this one already.
-        self._loss_told: Error | None = None
+        self._loss: Error | None = None  # The error of a lost write, for the next acknowledging call.
+        # The loss that the task's or the buffer's `flush` has raised already.
+        self._reported_loss: Error | None = None
         # The next step of these streams must begin an episode, even if the shard never heard of their ends.
         self._ended = np.zeros(self.num_envs or 1, bool)
         self._closed = False
-        self._number = self._serial = 0  # A receipt is made of these two.
+        self._number = self._serial = 0  # The writer's random number and its count of writes, for receipts.
         self._last_ids: Ids = np.empty(0, np.int64)
         self.shard: int | None = None
-        """The number of the shard that has its streams, once it has sent steps."""
+        """The number of the shard that has this writer's streams. It is None until steps are sent."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedWriter, (self._task, self.num_envs, self._cutting, self._wanted_shard)
@@ -86,16 +90,17 @@ class ShardedWriter(Closing):
     ) -> None:
         """Add a step as `Writer.add` does, but return no ids. The step is sent to the shard within 0.2 s.
 
-        If the shard has refused earlier steps, as on a full disk, it raises that error and takes no step.
+        If the shard has refused earlier steps, as on a full disk, `add` raises that error and takes no step.
         """
         leading = () if self.num_envs is None else (self.num_envs,)
         values, where = copy_to_host(conversion.merge_keywords(step, values), where)
         with self._lock:
-            # A missing shard is replaced by another. After a refusal, all further steps would be lost too.
+            # Raise a shard's refusal now, since further steps would be lost too. A `ShardError` can wait,
+            # since another shard takes over from a missing one.
             if not isinstance(self._loss, ShardError):
                 self._raise_loss()
             self._take(values, leading, conversion.checked_mask(where, self.num_envs))
-            if self._waiting_steps >= _BATCH_STEPS or self._waiting_bytes >= _BATCH_BYTES:
+            if self._waiting_steps >= _SEND_AT_STEPS or self._waiting_bytes >= _SEND_AT_BYTES:
                 self._send_and_warn()
             elif self._timer is None:
                 self._timer = threading.Timer(_DELAY_S, self._send_quietly)
@@ -111,6 +116,7 @@ class ShardedWriter(Closing):
             self._take(values, leading, None)
             ids = self._send()
             self._raise_loss()
+        # The write may begin with steps that `add` had left waiting.
         return ids[len(ids) - math.prod(leading) :].reshape(leading)
 
     def end_episode(self, where: ArrayLike | None = None) -> None:
@@ -124,20 +130,20 @@ class ShardedWriter(Closing):
             self._raise_loss()
 
     def flush(self) -> None:
-        """Send what is waiting. It raises if any step since the last such call may be lost."""
+        """Send the waiting steps. Raise an error if any step since the last acknowledgement may be lost."""
         with self._lock:
             self._send()
             self._raise_loss()
 
-    def _flush_for_another(self) -> None:
+    def _flush_for_task(self) -> None:
         """Flush for the task or the buffer.
 
-        A loss stays, since whoever gave the steps must hear of it too.
+        A loss is raised here only once. It is also kept, since the writer's own user must hear of it too.
         """
         with self._lock:
             self._send()
-            if self._loss is not None and self._loss is not self._loss_told:
-                self._loss_told = self._loss
+            if self._loss is not None and self._loss is not self._reported_loss:
+                self._reported_loss = self._loss
                 raise self._loss
 
     def close(self) -> None:
@@ -165,18 +171,19 @@ class ShardedWriter(Closing):
             fields = conversion.infer_fields(leaves, leading, self._task.semantics())
             conversion.conform(leaves, leading, fields, name)
             fields = self._task.define(fields)
-        if self._needs_successions:
+        if self._must_check_roles:
             require_successions(Roles(fields, self._task.semantics()))
-            self._needs_successions = False
+            self._must_check_roles = False
         rows = conversion.conform(leaves, leading, fields, name)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
         rows = encode_images(rows, fields)
         envs = np.arange(math.prod(leading)) % (self.num_envs or 1) if mask is None else np.flatnonzero(mask)
         if len(envs):
             jumps = np.zeros(len(envs), np.uint8)
-            if self._keys:
-                jumps = self._keys.find(rows, envs)
-                self._keys.remember(rows, envs)
+            if self._by_key:
+                jumps = self._by_key.find(rows, envs)
+                self._by_key.remember(rows, envs)
+            # The first rows of a call hold the first step of each of its streams.
             firsts = envs[: len(self._ended)]
             jumps[: len(firsts)] |= self._ended[firsts]
             self._ended[firsts] = False
@@ -191,15 +198,16 @@ class ShardedWriter(Closing):
 
     def _send_and_warn(self) -> None:
         """Send the waiting steps. Warn of a loss, since a collector that only adds would not hear of it."""
-        known = self._loss
+        earlier_loss = self._loss
         self._send()
-        if self._loss is not known:
+        if self._loss is not earlier_loss:
             warnings.warn(str(self._loss), StorageWarning, stacklevel=3)
 
     def _send(self, ends: Array | None = None, closes: bool = False) -> Ids:
         """Send the waiting steps as one write, and return their ids.
 
-        If the steps are kept for another try, it raises an error. If they are lost, it sets `_loss`.
+        The write also ends the episodes in the mask `ends`, and with `closes` it closes the streams. If the
+        steps are kept for another try, raise an error. If they are lost, set `_loss` and return no ids.
         """
         if self._timer is not None:
             self._timer.cancel()
@@ -213,7 +221,7 @@ class ShardedWriter(Closing):
         waiting, task = self._waiting, self._task
         rows = waiting[0].rows if waiting else {}
         if len(waiting) > 1:
-            rows = {path: np.concatenate([each.rows[path] for each in waiting]) for path in rows}
+            rows = {path: np.concatenate([steps.rows[path] for steps in waiting]) for path in rows}
         self._serial = (self._serial + 1) % (1 << SERIAL_BITS)
         write = ShardWrite(
             task=task.name,
@@ -221,8 +229,8 @@ class ShardedWriter(Closing):
             receipt=(self._number << SERIAL_BITS) | self._serial,
             fields=task.fields(),
             rows=rows,
-            envs=np.concatenate([np.empty(0, np.int64), *(each.envs for each in waiting)]),
-            jumps=np.concatenate([np.empty(0, np.uint8), *(each.jumps for each in waiting)]),
+            envs=np.concatenate([np.empty(0, np.int64), *(steps.envs for steps in waiting)]),
+            jumps=np.concatenate([np.empty(0, np.uint8), *(steps.jumps for steps in waiting)]),
             last_ids=self._last_ids,
             ends=ends,
             closes=closes,
@@ -234,7 +242,7 @@ class ShardedWriter(Closing):
 
     def _choose_shard(self) -> None:
         """Begin new streams: on the shard that was asked for, or else on this node's, or else on any."""
-        cluster, luck = self._cluster, int.from_bytes(os.urandom(8), "little")
+        cluster, random_bits = self._cluster, int.from_bytes(os.urandom(8), "little")
         present = cluster.present()
         if not present:
             raise cluster.error(range(cluster.count))
@@ -244,31 +252,32 @@ class ShardedWriter(Closing):
             raise cluster.error([self._wanted_shard])
         else:
             node = cluster.own_node()
-            choices = [shard for shard in present if cluster.homes[shard] == node] or present
-        self.shard = choices[luck % len(choices)]
-        self._number, self._serial = luck >> (SERIAL_BITS + 1), 0
+            choices = [shard for shard in present if cluster.node_of[shard] == node] or present
+        self.shard = choices[random_bits % len(choices)]
+        # The number has as many bits as leave a receipt within a positive int64.
+        self._number, self._serial = random_bits >> (SERIAL_BITS + 1), 0
         self._last_ids = np.full(self.num_envs or 1, -1)
 
     def _deliver(self, write: ShardWrite) -> Ids:
-        """Send a write to the shard, and return the ids of its steps."""
-        shard = cast(int, self.shard)  # `_send` has chosen one, and `_give_up` forgets the write with it.
+        """Send a write to the shard, and return the ids of its steps, or no ids if the write is lost."""
+        shard = cast(int, self.shard)  # The shard is never None while a write is unanswered.
 
-        def retry() -> None:
+        def mark_as_retry() -> None:
             write.is_retry = True
 
         try:
-            answers = self._cluster.call({shard: ("write", write)}, retry)
+            answers = self._cluster.call({shard: ("write", write)}, mark_as_retry)
         except ClosedError:
             raise
         except Error as refusal:
             return self._give_up(refusal)
         finally:
-            retry()  # If it is ever sent again, the shard may have stored it.
+            mark_as_retry()  # If the write is ever sent again, the shard may have stored it.
         if shard not in answers:
             count = len(write.envs)
             if self._cluster.strict:
                 raise self._cluster.error([shard], f"; its {count} steps are kept for the next call")
-            # It may be stored there, so it must not go anywhere else.
+            # The missing shard may have stored the write, so it must not go to another.
             return self._give_up(self._cluster.error([shard], f"; {count} steps sent to it may be lost"))
         first = answers[shard]
         self._unanswered, self._last_ids = None, write.last_ids_after(first)

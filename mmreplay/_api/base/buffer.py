@@ -35,7 +35,7 @@ _Task = TypeVar("_Task", bound=BaseTask)
 
 
 class TaskSpec(NamedTuple):
-    """The checked arguments of `Buffer.task`. One that is None matches whatever is stored."""
+    """The checked arguments of `Buffer.task`. An argument that is None matches whatever is stored."""
 
     name: str
     capacity: int | None
@@ -48,7 +48,7 @@ class TaskSpec(NamedTuple):
     ) -> None:
         """Raise an `ArgumentError` that lists how a stored task differs from the spec, if it does.
 
-        `both_attrs` has the task's first and its current attrs; the spec may have either of the two.
+        `both_attrs` has the task's first and its current attrs; the spec may match either of the two.
         `field_conflicts` describes how the task's fields differ.
         """
         conflicts = []
@@ -57,6 +57,7 @@ class TaskSpec(NamedTuple):
             conflicts.append(f"capacity is {self.capacity}, but stored as {capacity} ({remedy})")
         first, current = both_attrs
         attrs = first if first == self.attrs else current
+        # A spec without attrs asks for the stored ones, and so has no conflict.
         given = attrs if self.attrs is None else self.attrs
         for key in {**attrs, **given}:
             if key not in given or key not in attrs or given[key] != attrs[key]:
@@ -240,6 +241,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             except EmptyError as error:
                 with_steps = [name for name in names if len(self[name])]
                 names = [name for name in with_steps if name != error.task]
+                # Pass on an error that names no task, or that names the last task that has steps.
                 if error.task is None or (with_steps and not names):
                     raise
         raise EmptyError(EMPTY_BUFFER)

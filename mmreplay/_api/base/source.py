@@ -29,7 +29,10 @@ StepCounter = Callable[[], tuple[int, int]]
 
 
 class Source(metaclass=PicklesByPublicName):
-    """Anything that batches are drawn from: a task, a buffer, a selection or a `Mix`. For annotations."""
+    """Anything that batches are drawn from: a task, a buffer, a selection or a `Mix`.
+
+    The class is public for use in type annotations.
+    """
 
     _PREFETCH = 2  # How many batches `batches` draws ahead by default.
     _ITERATOR = Batches  # The class that `batches` returns.
@@ -52,11 +55,14 @@ class Source(metaclass=PicklesByPublicName):
         return None
 
     def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
-        """Return the function that an iterator calls for each batch. It draws `prefetch` batches ahead."""
+        """Return the function that an iterator calls for each batch.
+
+        The iterator draws `prefetch` batches ahead, so a subclass may fetch that many at once.
+        """
         return lambda: self._draw(request, n)
 
     def _check_mix(self, mix: Mapping[str, float]) -> dict[str, float] | None:
-        """Return the shares in `mix` that are above zero. Only a buffer has tasks to share a batch among."""
+        """Return the shares in `mix` that are above zero. Any source but a buffer refuses `mix`."""
         raise ArgumentTypeError(
             f"mix= shares a batch among the tasks of a buffer, and the source is {self!r}; "
             "pass the buffer as the source, or leave mix= out"
@@ -259,7 +265,7 @@ class Selectable(Source):
 
         - `where=` chooses the *picked* step, and a view is built round that step from its whole episode. A
           sequence that crosses episodes never enters one that is left out. `Recent(k)` counts selected steps.
-        - `where=` refuses mutable fields, since nothing tells when they change. Label the episodes instead.
+        - `where=` refuses mutable fields, whose changes a selection cannot see. Label the episodes instead.
         - A selection of a selection has both conditions, and the second function sees only the episodes that
           the first has left.
         - `read(ids)` refuses a step that is not selected. `episodes()` lists the episodes that have a

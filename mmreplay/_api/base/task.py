@@ -39,11 +39,13 @@ class BaseWriter(Protocol):
         """End the open episodes of the environments in the mask `where`, or of all."""
 
     def close(self) -> None:
-        """Stop writing, and leave the open episodes cut."""
+        """Stop writing, and leave the open episodes cut: they get no end, and no more steps."""
 
 
 class Sink(metaclass=PicklesByPublicName):
-    """Anything that steps are added to: a local or a sharded task. For annotations.
+    """Anything that steps are added to: a local or a sharded task.
+
+    The class is public for use in type annotations.
 
     `add`, `extend` and `end_episode` write one stream. For several environments or threads, use `writer`.
     """
@@ -102,7 +104,7 @@ class Sink(metaclass=PicklesByPublicName):
 class BaseTask(Selectable, Sink):
     """A task. Its public methods check their arguments, and leave the work to the private ones."""
 
-    _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S  # The longest that `wait` sleeps between two looks.
+    _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S  # The longest that `wait` sleeps between two polls.
 
     def _size_and_capacity(self) -> tuple[int, int | None]:
         """Return `len(self)` and the capacity. The capacity is None if it is unbounded or not known."""
@@ -130,7 +132,10 @@ class BaseTask(Selectable, Sink):
 
     @abstractmethod
     def _set_semantics(self, given: TaskSemantics) -> None:
-        """Store those of the given `roles`, `ends` and `jumps` that the task does not have yet."""
+        """Store those of the given `roles`, `ends` and `jumps` that the task does not have yet.
+
+        Raise an `ArgumentError` if they contradict the task's, or would move the ends of stored episodes.
+        """
 
     @abstractmethod
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -18,7 +18,7 @@ from mmreplay._sharding.cluster import MAX_SHARDS, shard_name
 from mmreplay._util.arguments import checked_sync_every, real_number, whole_number
 from mmreplay._util.urls import checked_url, redact_url
 from mmreplay.errors import ArgumentError, NotFoundError
-from mmreplay.integrations.ray._cluster import SHARD_NAME, RayCluster, find_homes, living_nodes, run_on_nodes
+from mmreplay.integrations.ray._cluster import SHARD_NAME, RayCluster, find_nodes, living_nodes, run_on_nodes
 from mmreplay.types import Backup
 
 
@@ -30,10 +30,10 @@ class ShardedBuffer(ClusterBuffer):
     Shards that are running already keep their `sync_every`. If they commit less often than you ask, the
     constructor raises `ArgumentError`.
 
-    What happens when:
+    After a failure:
 
-    - A shard's process dies: Ray restarts it from its disk, and calls wait for that. A write that was under
-      way is sent again, and stored once: the shard looks for its receipt. Its episodes go on.
+    - A shard's process crashes: Ray restarts it from its disk, and calls wait for that. A write that was
+      under way is sent again, and stored once: its steps hold a receipt that identifies it. Episodes go on.
     - A node is gone, with `"warn"`: Sampling, `len`, `flush` and updates of priorities use the other
       shards, and warn. `read`, `episodes` and `update` raise `ShardError` if they concern the missing one.
       The write that was under way is stored at most once, and the next acknowledging call raises
@@ -46,8 +46,8 @@ class ShardedBuffer(ClusterBuffer):
       count as missing and are never made anew. Two different copies of a shard are an error.
 
     Creating, clearing and dropping tasks, `prioritize` and `backup` need all shards. A receipt is evicted
-    with its steps, so a write is stored again if, between two tries, its shard both dies and evicts all its
-    steps. Each shard is backed up at its own moment.
+    with its steps, so a write is stored again if, between two tries, its shard both crashes and evicts all
+    its steps. Each shard is backed up at its own moment.
 
     Args:
         path: The buffer's directory, which is the same on every node.
@@ -79,10 +79,10 @@ class ShardedBuffer(ClusterBuffer):
         count = None if shards is None else whole_number("shards", shards, 1, MAX_SHARDS)
         sync_every, timeout = checked_sync_every(sync_every), real_number("timeout", timeout, 0.1, 1e6)
         path = _checked_path(path)
-        homes, has_tasks = find_homes(path, count, _checked_nodes(nodes))
+        shard_nodes, has_tasks = find_nodes(path, count, _checked_nodes(nodes))
         if mode == "r+" and not has_tasks:
             raise NotFoundError(ENOENT, f"no living node has a shard of {path} that holds a task")
-        cluster = RayCluster(path, homes, sync_every, strict=if_missing == "fail", timeout_s=timeout)
+        cluster = RayCluster(path, shard_nodes, sync_every, strict=if_missing == "fail", timeout_s=timeout)
         super().__init__(cluster, seed, is_new=not has_tasks)
 
     def backup(
@@ -119,23 +119,25 @@ class ShardedBuffer(ClusterBuffer):
         The shards are spread over `nodes`, which may be fewer or more than before. The `options` go to the
         constructor.
         """
-        url, path, able = _absolute(checked_url("source", source)), _checked_path(path), _checked_nodes(nodes)
+        url, path = _absolute(checked_url("source", source)), _checked_path(path)
+        usable = _checked_nodes(nodes)
         names = []
         with RemoteFiles(url, storage_options) as saved, suppress(FileNotFoundError):
             names = [posixpath.basename(entry["name"].rstrip("/")) for entry in saved.listing(saved.root)]
-        found = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
-        if not found or sorted(found) != [(number, len(found)) for number in range(len(found))]:
+        shards = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
+        if not shards or sorted(shards) != [(number, len(shards)) for number in range(len(shards))]:
             message = f"{redact_url(url)} has no backup of all shards, but {sorted(names)[:10]}"
             raise NotFoundError(ENOENT, message)
-        homes = find_homes(path, len(found), able)[0]
-        for number, home in enumerate(homes):
-            homes[number] = home or min(able, key=homes.count)
+        # A shard that exists is restored on its node. Any other goes to the node with the fewest shards.
+        shard_nodes = find_nodes(path, len(shards), usable)[0]
+        for number, current in enumerate(shard_nodes):
+            shard_nodes[number] = current or min(usable, key=shard_nodes.count)
 
         def restore_one(name: str) -> None:
             backups = f"{url}/{name}"
             restore(backups, f"{path}/{name}", replace=replace, storage_options=storage_options).close()
 
-        run_on_nodes(restore_one, [(node, shard_name(n, len(found))) for n, node in enumerate(homes)])
+        run_on_nodes(restore_one, [(node, shard_name(n, len(shards))) for n, node in enumerate(shard_nodes)])
         return cls(path, nodes=nodes, **options)
 
 
@@ -152,6 +154,7 @@ def _checked_path(path: Any) -> str:
 
 
 def _checked_nodes(nodes: Sequence[str] | None) -> list[str]:
+    """Check the argument `nodes`, and return it as a list. By default, return all living nodes."""
     if not ray.is_initialized():
         raise ArgumentError("Ray is not running; call ray.init first")
     living = living_nodes()

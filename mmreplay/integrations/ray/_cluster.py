@@ -21,10 +21,11 @@ from mmreplay._sharding.cluster import Call, Cluster, shard_name
 from mmreplay._sharding.shard import Shard
 from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError
 
-SHARD_NAME = re.compile(r"shard-(\d{1,4})-of-(\d{1,4})", re.ASCII)
+SHARD_NAME = re.compile(r"shard-(\d{1,4})-of-(\d{1,4})", re.ASCII)  # It matches what `shard_name` returns.
 
 _NAMESPACE = "mmreplay"
-_LOOK_EVERY_S = 2.0
+_LOOK_EVERY_S = 2.0  # How often a client looks for a missing shard, and how soon a call suspects one.
+# Ray's errors that mean that a shard has not answered, because it is slow, restarting or gone.
 _UNREACHABLE = (
     exceptions.RayActorError,
     exceptions.ActorUnschedulableError,
@@ -39,21 +40,21 @@ _UNREACHABLE = (
 class _Absence:
     """What is known of a missing shard."""
 
-    ping: Any = None  # A call that is under way, to see whether it is back.
+    ping: Any = None  # The call under way that tests whether the shard is back, if there is one.
     looked_at: float = field(default_factory=time.monotonic)
 
 
 class RayCluster(Cluster):
-    """One client's way to the actors. It pickles as its settings and the actors' handles."""
+    """One client's connection to the actors. It pickles as its settings and the actors' handles."""
 
     def __init__(
-        self, path: str, homes: list[str | None], sync_every: float | None, strict: bool, timeout_s: float
+        self, path: str, nodes: list[str | None], sync_every: float | None, strict: bool, timeout_s: float
     ) -> None:
-        super().__init__(path, homes, sync_every, strict)
+        super().__init__(path, nodes, sync_every, strict)
         self.timeout_s = timeout_s
         self._known_nodes = set(living_nodes())
-        self._actors: list[Any] = [home and self._actor(number, home) for number, home in enumerate(homes)]
-        self._absent = {number: _Absence() for number, home in enumerate(homes) if home is None}
+        self._actors: list[Any] = [node and self._actor(number, node) for number, node in enumerate(nodes)]
+        self._absent = {number: _Absence() for number, node in enumerate(nodes) if node is None}
 
     def __getstate__(self) -> dict[str, Any]:
         """Have the copy look for the missing shards at its first call."""
@@ -63,6 +64,7 @@ class RayCluster(Cluster):
         return str(ray.get_runtime_context().get_node_id())
 
     def _name(self, number: int) -> str:
+        """Return the name of a shard's actor. The hash of the path keeps different buffers apart."""
         return f"{shard_name(number, self.count)}-{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]}"
 
     def _actor(self, number: int, node: str) -> Any:
@@ -79,12 +81,12 @@ class RayCluster(Cluster):
 
     def stop(self) -> None:
         for number, actor in enumerate(self._actors) if ray.is_initialized() else ():
-            with suppress(ValueError):  # Another client may have started a newer one.
+            with suppress(ValueError):  # Look it up, since another client may have started a newer one.
                 actor = ray.get_actor(self._name(number), _NAMESPACE)
             if actor:
                 ray.kill(actor)
 
-    # Who is there
+    # Which shards are present
 
     def present(self) -> list[int]:
         if self.closed:
@@ -109,7 +111,7 @@ class RayCluster(Cluster):
             with suppress(*_UNREACHABLE):
                 node = ray.get(ping)
                 if isinstance(node, str):
-                    self.homes[number] = node
+                    self.node_of[number] = node
                     return True
         return False
 
@@ -122,12 +124,12 @@ class RayCluster(Cluster):
             self._actors[number] = ray.get_actor(self._name(number), _NAMESPACE)
             return
         nodes = living_nodes()
-        if self.homes[number] in nodes:
+        if self.node_of[number] in nodes:
             return
-        new = [node for node in nodes if node not in self._known_nodes]
+        new_nodes = [node for node in nodes if node not in self._known_nodes]
         with suppress(ShardError):
-            for node, found in _shards_by_node(new, self.path).items():
-                if (number, self.count) in found:
+            for node, shards in _shards_by_node(new_nodes, self.path).items():
+                if (number, self.count) in shards:
                     self._actors[number] = self._actor(number, node)
                     return
 
@@ -142,7 +144,12 @@ class RayCluster(Cluster):
             raise ShardError(EIO, f"a call to the shards of {self.path} failed: {error}") from error
 
     def _call(self, calls: Mapping[int, Call], retry: Callable[[], None], patient: bool) -> dict[int, Any]:
-        deadline = time.monotonic() + (1e6 if patient else self.timeout_s)
+        """Do the work of `call`, and mark the shards that do not answer as absent.
+
+        A shard is given up if its node is gone, if its calls keep failing for `timeout_s`, or if it has not
+        answered within `timeout_s`. With `patient`, that last limit does not apply.
+        """
+        deadline = time.monotonic() + (1e6 if patient else self.timeout_s)  # 1e6 s stands for no limit.
         present = set(self.present())
         refs = {n: self._actors[n].call.remote(*call) for n, call in calls.items() if n in present}
         with suppress(*_UNREACHABLE):
@@ -160,7 +167,7 @@ class RayCluster(Cluster):
                     if failing_since is None and not is_slow:
                         failing_since = now
                     is_late = now > min(deadline, (failing_since or deadline) + self.timeout_s)
-                    if is_late or self.homes[number] not in living_nodes():
+                    if is_late or self.node_of[number] not in living_nodes():
                         self._absent[number] = _Absence()
                     elif not is_slow:
                         time.sleep(0.05)
@@ -212,43 +219,47 @@ def _shards_by_node(nodes: Sequence[str], path: str) -> dict[str, dict[tuple[int
 
 
 def _shards_here(path: str) -> dict[tuple[int, int], str]:
-    """Find the shards on this node's disk. Return a mark for each, by its number and the count of shards.
+    """Return the version of each shard on this node's disk, by (its number, the count of shards).
 
-    Different copies of a shard have different marks. The mark of a shard that never had a task is empty.
+    A version is text that tells different copies of a shard apart. It is empty if the shard never had a task.
     """
-    found = {}
+    versions = {}
     for match in filter(None, map(SHARD_NAME.fullmatch, os.listdir(path) if os.path.isdir(path) else ())):
         with suppress(FileNotFoundError), open(os.path.join(path, match[0], ZARR_JSON), "rb") as file:
             catalog = Catalog.decode(file.read(), os.path.join(path, match[0]))
-            mark = f"{catalog.uid} {os.fstat(file.fileno()).st_mtime_ns}"
-            found[int(match[1]), int(match[2])] = mark if catalog.next_task_id else ""
-    return found
+            version = f"{catalog.uid} {os.fstat(file.fileno()).st_mtime_ns}"
+            versions[int(match[1]), int(match[2])] = version if catalog.next_task_id else ""
+    return versions
 
 
-def find_homes(path: str, count: int | None, nodes: Sequence[str]) -> tuple[list[str | None], bool]:
+def find_nodes(path: str, count: int | None, nodes: Sequence[str]) -> tuple[list[str | None], bool]:
     """Return each shard's node, and whether any shard has ever had a task.
 
-    New shards are spread over `nodes`. But if any has had a task, one that is not found gets None.
+    `count` is the number of shards. By default it is the stored number, or else one for each of `nodes`. The
+    shards of a new buffer are spread over `nodes`. Once any shard has had a task, a shard that is not found
+    gets None, since making it anew would hide the loss of its steps.
     """
     seen = _shards_by_node(living_nodes(), path)
-    used = {stored for found in seen.values() for (_, stored), mark in found.items() if mark}
-    counts = used or {stored for found in seen.values() for _, stored in found}
+    # The shard counts in the directories' names. Shards that never had a task count only if all are such.
+    used_counts = {total for shards in seen.values() for (_, total), version in shards.items() if version}
+    counts = used_counts or {total for shards in seen.values() for _, total in shards}
     if len(counts | ({count} if count else set())) > 1:
-        stored = " and ".join(map(str, counts))
-        raise ArgumentError(f"{path} has {stored} shards, and cannot have {count or 'both'}")
+        totals = " and ".join(map(str, counts))
+        raise ArgumentError(f"{path} has {totals} shards, and cannot have {count or 'both'}")
     count = count or max(counts, default=len(nodes))
-    homes: list[str | None] = []
+    shard_nodes: list[str | None] = []
     for number in range(count):
         # Nodes that share a disk all see the shard.
-        marks = {node: found[number, count] for node, found in seen.items() if (number, count) in found}
-        able = [node for node, mark in marks.items() if mark] or list(marks)
-        if not able and not used:
-            able = list(nodes)
-        if len({marks.get(node) for node in able}) > 1:
+        versions = {node: shards[number, count] for node, shards in seen.items() if (number, count) in shards}
+        candidates = [node for node, version in versions.items() if version] or list(versions)
+        if not candidates and not used_counts:
+            candidates = list(nodes)
+        if len({versions.get(node) for node in candidates}) > 1:
             raise FormatError(
                 f"several nodes have different copies of {path}/{shard_name(number, count)}; move the "
-                f"stale ones away. The nodes are {', '.join(able)}"
+                f"stale ones away. The nodes are {', '.join(candidates)}"
             )
-        able = [node for node in nodes if node in able] or able
-        homes.append(min(able, key=homes.count) if able else None)
-    return homes, bool(used)
+        # Prefer the caller's nodes, and among those the one with the fewest shards so far.
+        candidates = [node for node in nodes if node in candidates] or candidates
+        shard_nodes.append(min(candidates, key=shard_nodes.count) if candidates else None)
+    return shard_nodes, bool(used_counts)
