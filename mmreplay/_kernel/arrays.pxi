@@ -9,6 +9,7 @@ cdef inline cnp.ndarray new_vector(cnp.npy_intp count, int type_number):
 
 cdef cnp.ndarray new_rows(tuple leading, tuple shape, int type_number):
     """Return an uninitialised array of the shape `leading + shape`."""
+    # NumPy 1 allows at most 32 axes.
     cdef cnp.npy_intp sizes[32]
     cdef Py_ssize_t axis, axes = len(leading)
     if axes + len(shape) > 32:
@@ -32,10 +33,12 @@ cdef inline void *values_of(cnp.ndarray array, int type_number, Py_ssize_t count
 
 
 cdef int64_t *id_values(cnp.ndarray ids) except NULL:
+    """Return the address of the values of a contiguous int64 array. Raise `ValueError` for any other array."""
     return <int64_t *>values_of(ids, cnp.NPY_INT64, -1, "ids must be a contiguous int64 array")
 
 
 cdef inline double half_to_double(uint16_t bits) noexcept nogil:
+    """Return the number that the bits of a float16 stand for."""
     cdef int exponent = (bits >> 10) & 31, fraction = bits & 1023
     cdef double size
     if exponent == 31:
@@ -55,6 +58,7 @@ cdef inline double number_at(const char *row, Py_ssize_t i, int type_number, int
     if cnp.PyTypeNum_ISFLOAT(type_number):
         return half_to_double((<const uint16_t *>row)[i])
     memcpy(&whole, row + i * item_bytes, item_bytes)
+    # The two shifts extend the sign of a narrower integer.
     if cnp.PyTypeNum_ISSIGNED(type_number):
         return <int64_t>(whole << (64 - 8 * item_bytes)) >> (64 - 8 * item_bytes)
     return whole
@@ -80,6 +84,7 @@ def id_range(cnp.ndarray ids):
     cdef int64_t highest = -1
     cdef Py_ssize_t i
     for i in range(cnp.PyArray_SIZE(ids)):
+        # As an unsigned number, -1 is the largest, so padding is never the lowest.
         lowest = min(lowest, <uint64_t>values[i])
         highest = max(highest, values[i])
     return lowest, min(highest, ID_LIMIT) + 1

@@ -7,10 +7,12 @@
 
 These rules hold in every file:
 - The GIL guards all state that is private to the process, such as the tables of maps. Code that runs without
-  the GIL touches only the maps that it has pinned, and memory that processes share.
+  the GIL touches only the maps that it has pinned (see system/maps.pxi), and memory that processes share.
 - Any Python code may run a signal handler or switch threads, and so may creating a Python object, since that can
-  start a garbage collection. So neither happens while a lock in the live cursor is held.
-- An id of -1 is padding.
+  start a garbage collection. So while a lock in the live cursor is held, no Python code runs and no object is created.
+- An id of -1 is padding. A range from `start` to `stop` leaves out `stop`.
+- A *handle* is one open `Buffer`. A process may have several, and each has its own locks and maps.
+- `width` is usually a number of columns, `c` the index of a column, and `root` the buffer directory's descriptor.
 - `StaleRead` means that another process has evicted the rows or changed the task. The caller starts again.
 - `ValueError` means that the package has passed a wrong argument. These checks keep a mistake from corrupting memory.
 - A `cdef int` function with `except -1` and no `return` has no result. Its `int` is Cython's cheapest way to raise.

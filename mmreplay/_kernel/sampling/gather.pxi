@@ -10,7 +10,7 @@
 from cpython.tuple cimport PyTuple_GET_ITEM
 
 cdef enum:
-    # From this mean length on, runs of consecutive ids are copied whole.
+    # A batch is copied as spans if its runs of consecutive ids have at least this mean length.
     RUN_ROWS = 4
 
 
@@ -65,7 +65,8 @@ cdef class Gatherer:
     def sample(self, Random random not None, Py_ssize_t count, out=None):
         """Draw a uniform batch and gather it, all in one call. The batch goes into `out`, if that is given.
 
-        Return None if the general way is needed: the task is empty, stale or may have discards, or `out` does not fit.
+        Return None if the task is empty, is stale or may have discarded steps, or if `out` does not fit. The caller
+        then samples the general way, with a plan.
         """
         cdef list arrays = None
         if out is not None:
@@ -107,7 +108,7 @@ cdef class Gatherer:
             elif not has_rows(found, count, (), ID_TYPE):
                 return None
             for j in range(i):
-                if arrays[j] is found:
+                if arrays[j] is found:  # Two keys may not share one array.
                     return None
             arrays.append(found)
         return arrays
@@ -195,7 +196,8 @@ cdef class Gatherer:
         for c in range(width):
             if rows < ROWS_AHEAD or not is_worth_pinning(<Column>self.columns[c], count):
                 return False
-        rows = min(max(rows, count // (16 * threads)), BLOCK_ROWS)  # Each piece begins with nothing prefetched.
+        # Each piece begins with nothing prefetched. So a large batch gets larger pieces, about 16 for each thread.
+        rows = min(max(rows, count // (16 * threads)), BLOCK_ROWS)
         cdef int64_t piece, pieces = (count + rows - 1) // rows
         cdef MapTable *tables = <MapTable *>allocated(calloc(1, width * sizeof(MapTable) + pieces + 1))
         cdef GatherJob job = GatherJob(ids, count, width, rows, targets, tables, <uint8_t *>(tables + width))
@@ -262,7 +264,7 @@ def gather_across(tuple gatherers not None, const int64_t[::1] sources not None,
     cdef Spans spans
     cdef int64_t[::1] sequences = None  # For each row, the sequence number of its task's update journal.
     mm_expect_batches(count * first.row_bytes)
-    # The last task decides for all whether they are cold, since they are drawn from alike and share one page cache.
+    # The last task's cursor tracks whether all the tasks are cold, since they share their batches and the page cache.
     cdef Cursor leader = (<Gatherer>gatherers[len(gatherers) - 1]).cursor
     cdef int64_t began = begin_batch(leader)
     open_spans(&spans, began < 0, threads)
@@ -312,7 +314,8 @@ cdef inline void prefetch_pointers(list gatherers, Py_ssize_t i) noexcept:
     """Prefetch the objects that lead to the rows after row `i`.
 
     Among thousands of tasks, not even the pointers to a row are in a cache. Each of the four stages follows a pointer
-    that the stage before it prefetched two rows earlier.
+    that the stage before it prefetched two rows earlier. The sizes are roughly those of a tuple, a `Column` and a
+    `Map`, as far as they are read.
     """
     cdef Gatherer gatherer = <Gatherer>gatherers[i + 8]
     cdef Py_ssize_t c

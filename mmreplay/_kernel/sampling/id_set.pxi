@@ -15,13 +15,13 @@ cdef enum:
     SET_BLOCK = 1 << SET_SHIFT
     SET_LINES = SET_BLOCK >> 9
     SET_WORDS = SET_BLOCK >> 6
-    DRAWN_AT_ONCE = 64
+    DRAWN_AT_ONCE = 64  # How many searches `find_some` runs side by side.
 
 cdef struct Bitmap:
-    uint16_t counts[SET_LINES]
+    uint16_t counts[SET_LINES]  # How many bits are set in each line.
     uint64_t words[SET_WORDS]
 
-cdef uint64_t EACH_BYTE = 0x0101010101010101ULL
+cdef uint64_t EACH_BYTE = 0x0101010101010101ULL  # Multiplying a byte by this repeats it in all bytes of a word.
 cdef uint8_t BIT_OF_BYTE[256][8]  # BIT_OF_BYTE[byte][n] is the position of the byte's nth set bit, counting from 0.
 
 
@@ -82,7 +82,7 @@ cdef class IdSet:
     cdef Bitmap **bitmaps  # A block that is full or empty has NULL.
     cdef int64_t *counts
     cdef int64_t *before  # How many members the earlier blocks have.
-    cdef int64_t counted  # `before` is up to date as far as this index.
+    cdef int64_t counted  # `before` is up to date as far as this index. `rank_of` computes the rest.
 
     def __cinit__(self, int64_t start):
         if not 0 <= start < ID_LIMIT:
@@ -173,10 +173,11 @@ cdef class IdSet:
             id = end
 
     def assign_episodes(self, Links index not None, const int64_t[::1] last_ids not None, bint is_member, IdSet among):
-        """Add or remove all stored steps of some episodes, up to and including `last_ids`.
+        """Add the stored steps of some episodes to the set, or without `is_member` remove them.
 
-        If `among` is given, only its members are added, and the other steps are removed. A step counts as stored from
-        the set's `start` on, although a writer may have evicted it since.
+        Each episode is followed back from its step in `last_ids`. If `among` is given, only its members are added, and
+        the other steps are removed. A step counts as stored from the set's `start` on, although a writer may have
+        evicted it since.
         """
         cdef Py_ssize_t i
         cdef Step step
@@ -237,7 +238,7 @@ cdef class IdSet:
         return max(self.rank_of(last) - self.rank_of(first), 0)
 
     cdef void find_some(self, int64_t *ranks, Py_ssize_t count) noexcept:
-        """Turn up to DRAWN_AT_ONCE ranks into ids. The searches go side by side, so none waits for its own memory."""
+        """Turn up to DRAWN_AT_ONCE ranks into ids. The searches run side by side, so their cache misses overlap."""
         cdef int64_t blocks[DRAWN_AT_ONCE]
         cdef int64_t lines[DRAWN_AT_ONCE]
         cdef int64_t half, span = self.blocks
@@ -264,13 +265,15 @@ cdef class IdSet:
             ranks[i] += (self.first_block + blocks[i]) << SET_SHIFT
 
     cdef void find(self, int64_t *ranks, Py_ssize_t count) noexcept:
-        """Turn ranks into ids, in place."""
+        """Turn ranks into ids, in place. Call `rank_of` first, which brings `before` up to date."""
         cdef Py_ssize_t i
         for i in range(0, count, DRAWN_AT_ONCE):
             self.find_some(ranks + i, min(count - i, DRAWN_AT_ONCE))
 
     def at(self, cnp.ndarray positions, int64_t first, int64_t last):
-        """Return the members at those positions among the members in the range. Raise `StaleRead` if there are too few.
+        """Number the members from `first` to before `last` from 0 on, and return those with the given `positions`.
+
+        Raise `StaleRead` if the range has too few members.
         """
         cdef cnp.ndarray ids = positions.copy()
         cdef int64_t *ranks = id_values(ids)

@@ -1,7 +1,8 @@
 # Following streams and episodes through a task's index. storage/index.pxi describes its rows.
 #
 # The successor of a step is the row that links back to it. Its id is first guessed from the stream's *stride*, which
-# is the distance from the step before. That guess is nearly always right, and saves a look at the forward word.
+# is how many ids the step lies after its predecessor. That guess is nearly always right, and saves a look at the
+# forward word.
 
 # What comes after a step.
 cdef enum Outcome:
@@ -11,7 +12,7 @@ cdef enum Outcome:
     WRITING  # The writer lives, and may add more.
 
 cdef enum:
-    REMEMBERED_ENDS = 8192
+    REMEMBERED_ENDS = 8192  # The size of the hash table in which `episode_outcome` remembers its answers.
 
 # A step at which a walk through the index stands.
 cdef struct Step:
@@ -35,7 +36,7 @@ cdef class Links:
     cdef Column links, forward
     # `begin` resets the rest for each call.
     cdef Bounds bounds
-    cdef int64_t known_owner  # The owner number of the last writer that the call asked after, or -1.
+    cdef int64_t known_owner  # The owner number of the last writer that the call checked for being alive, or -1.
     cdef bint known_owner_lives
     cdef int64_t *known_ends  # A hash table. Each value is (an episode's first id + 1) * 4 + its outcome.
     cdef bint knows_ends  # Whether this call has cleared that table yet.
@@ -63,8 +64,9 @@ cdef class Links:
         step.link = link[0]
 
     cdef inline int load_stored(self, int64_t id, Step *step) except -1:
-        """Load a step whose id comes from the caller. One that was evicted since is still whole, unless its chunk is
-        gone.
+        """Load a step whose id comes from the caller. Raise `IdError` unless the task has ever had that step.
+
+        An evicted step can still be read. Once its chunk is deleted, that may raise `StaleRead`.
         """
         if not 0 <= id < self.bounds.stop:
             raise IdError(f"step {id} is not stored")
@@ -73,7 +75,8 @@ cdef class Links:
     cdef inline int64_t run(self, Step *step, int64_t most, bint cross) noexcept:
         """Move on by up to `most` steps, for as long as the stream keeps its stride and its chunk. Return how many.
 
-        These loads do not wait for each other, as those of `advance` do.
+        Without `cross`, stop at the episode's last step. This is faster than `advance`, where each load from memory
+        must wait for the one before.
         """
         cdef int64_t moved = 0, id = step.id, stride = max(step.link.back, 1)
         cdef int64_t end = min((id | self.links.row_mask) + 1, self.bounds.stop)
@@ -114,7 +117,7 @@ cdef class Links:
         cdef int64_t distance = word & LOW_BITS
         if word & MARKED_END and not cross:
             return ENDED
-        if word & OPEN:
+        if word & OPEN:  # The low bits are then an owner number, and no distance.
             if distance != self.known_owner:
                 self.known_owner = distance
                 self.known_owner_lives = self.cursor.locks.owner_lives(distance)
@@ -145,6 +148,7 @@ cdef class Links:
         """
         cdef Step landing
         cdef int64_t id, missing, direction = 1 if target > position_of(step) else -1
+        # The way to the last step has an unknown length, so the leaps start small. Otherwise one leap is tried first.
         cdef int64_t leap = 16 if target == LOW_BITS else LOW_BITS
         cdef int outcome
         while True:
@@ -184,7 +188,7 @@ cdef class Links:
         if not self.knows_ends:
             memset(self.known_ends, 0, REMEMBERED_ENDS * sizeof(int64_t))
             self.knows_ends = True
-        for probe in range(8):
+        for probe in range(8):  # If all eight entries belong to other episodes, the last one is replaced.
             entry = self.known_ends + (scramble(key) + probe) % REMEMBERED_ENDS
             if entry[0] >> 2 == key:
                 return entry[0] & 3
@@ -219,7 +223,10 @@ cdef class Links:
         return result
 
     def count_cuts(self, const int64_t[::1] ids not None):
-        """Among the steps whose predecessor ended no episode, count (those that begin one, those that go on)."""
+        """Return (cut, joined): how many of the steps begin an episode, and how many continue one.
+
+        Only those steps count whose predecessor in the stream is stored and has not ended its episode.
+        """
         cdef Py_ssize_t i, cut = 0, joined = 0
         cdef Step step
         self.begin()

@@ -5,7 +5,7 @@
 # Before a draw, a process recomputes the blocks that were appended, evicted or noted there since its last draw. If the
 # ring has overtaken it, it recomputes all blocks.
 #
-# Invariant: a node is always recomputed from its children, so the tree depends on the column alone. No death can leave
+# Invariant: a node is always recomputed from its children, so the tree depends on the column alone. No crash can leave
 # it wrong, and drawing takes no lock.
 
 cdef enum:
@@ -16,7 +16,7 @@ cdef enum:
     FAN = 1 << FAN_SHIFT  # How many children a node has.
     TOP = FAN + 4  # The top level has up to this many nodes, and no parent.
     MAX_LEVELS = 16
-    BLOCKS_AT_ONCE = 1024  # An updater puts at most so many blocks into the ring before it counts them.
+    BLOCKS_AT_ONCE = 1024  # An updater puts at most this many blocks into the ring before it counts them.
 
 cdef extern from "sampling/priority_sums.h" nogil:
     float mm_mass(const float *stored, float largest)
@@ -60,14 +60,14 @@ cdef class Priorities:
     cdef Cursor cursor
     cdef Column column
     cdef double alpha
-    cdef double *memory
-    # Level 0 has a node for each block. Each level is a ring, in which node k lies at `k & masks[level]`.
+    cdef double *memory  # The one allocation that holds the `sums` and `ends` of all levels.
+    # Level 0 has a node for each block. Each level is a circular array, in which node k lies at `k & masks[level]`.
     cdef double *sums[MAX_LEVELS]
     cdef double *ends[MAX_LEVELS]  # For each node, the total of its sum and those of its earlier siblings.
     cdef int64_t masks[MAX_LEVELS]
     cdef double top_ends[TOP]  # The same running totals for the top level.
     cdef int levels
-    cdef int64_t room  # The most rows that the rings can cover.
+    cdef int64_t room  # The most rows that the levels can cover.
     cdef Bounds bounds  # The rows that the tree covers, or is being made to cover.
     cdef Bounds built  # The rows that it covered after the last refresh that ran to its end.
     cdef int64_t changes_seen  # How many of the changed blocks the tree has taken in.
@@ -88,7 +88,8 @@ cdef class Priorities:
     def update(self, cnp.ndarray ids, cnp.ndarray priorities not None, bint write):
         """Check the priorities, and with `write` store them. Ids outside the stored range are skipped.
 
-        Return the index of the first priority that is refused, with nothing stored, or -1 if all are good.
+        Return -1 if all are good. Otherwise store nothing, and return the index of the first priority that is negative,
+        not finite, or too large for its mass to be a float32.
         """
         cdef const int64_t *values = id_values(ids)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(ids)
@@ -106,6 +107,7 @@ cdef class Priorities:
             mass = pow(given[i], self.alpha)
             if not (given[i] >= 0 and isfinite(given[i]) and mass <= FLT_MAX):
                 return i
+            # A stored +0.0 means "never written" (see priority_sums.h). So zero is -0.0, and no mass may underflow.
             masses[i] = -0.0 if given[i] == 0 else max(mass, FLT_MIN)
         if not write:
             return -1
@@ -156,7 +158,7 @@ cdef class Priorities:
         return (self.bounds.stop - 1) >> (BLOCK_SHIFT + level * FAN_SHIFT)
 
     cdef inline const float *stored_block(self, int64_t block, float *spare, int64_t *first) except NULL:
-        """Return the masses of a block's stored rows, and give the id of the first in `first`.
+        """Return the masses of a block's stored rows, and put the id of the first such row into `first`.
 
         A block that is only partly stored is copied to `spare`, and filled up with masses that count for nothing.
         """
@@ -182,7 +184,7 @@ cdef class Priorities:
             mm_quarters(self.stored_block(node, spare, &first), self.largest, quarters)
             total = quarters[3]
         else:
-            # A ring's size is a multiple of FAN, so siblings lie side by side.
+            # A level's size is a multiple of FAN, so siblings lie side by side.
             first = node << FAN_SHIFT
             sums = self.sums[level - 1] + (first & self.masks[level - 1])
             ends = self.ends[level - 1] + (first & self.masks[level - 1])
@@ -237,7 +239,10 @@ cdef class Priorities:
                     self.recompute(level, block >> (level * FAN_SHIFT))
 
     cdef inline bint ring_holds(self, int64_t begun) noexcept:
-        """Return whether the ring still has all the changed blocks that the tree has not taken in."""
+        """Return whether the ring still has all the changed blocks that the tree has not taken in.
+
+        An updater may have overwritten BLOCKS_AT_ONCE more of them than `begun` counts.
+        """
         return 0 <= self.changes_seen <= begun and begun - self.changes_seen <= CHANGED_BLOCKS - BLOCKS_AT_ONCE
 
     cdef int make_room(self, int64_t rows) except -1:
@@ -280,7 +285,7 @@ cdef class Priorities:
             return 0
         self.make_room(self.bounds.stop - self.bounds.start)
         built = self.built
-        self.built = Bounds(0, 0)  # Should this be cut short, the next one starts afresh.
+        self.built = Bounds(0, 0)  # If an error interrupts this refresh, the next one starts afresh.
         cdef bint patched = built.start <= self.bounds.start < built.stop <= self.bounds.stop and self.ring_holds(begun)
         if patched:
             if built.stop < self.bounds.stop:
@@ -289,12 +294,13 @@ cdef class Priorities:
                 self.recompute_rows(self.bounds.start, self.bounds.start + 1)
             self.replay_changes(begun)
             mm_fence()
+        # Updaters may have overwritten the ring while it was replayed, so it is checked again.
         if not patched or not self.ring_holds(mm_load(&live.changes_begun)):
             if built.stop == 0:
                 self.announce_bounds()
             self.recompute_rows(self.bounds.start, self.bounds.stop)
         self.built = self.bounds
-        self.changes_seen = ended
+        self.changes_seen = ended  # Blocks that were begun but not ended are recomputed again next time.
         cdef int top = self.levels - 1
         for node in range(TOP):
             if self.first_node(top) + node <= self.last_node(top):
@@ -314,6 +320,8 @@ cdef class Priorities:
         An id is -1 where rounding or a concurrent update made the draw miss. The caller draws those again.
         """
         cdef cnp.ndarray ids = new_vector(count, cnp.NPY_INT64), found = new_vector(count, cnp.NPY_DOUBLE)
+        # The results serve as scratch space. On the way down the tree, they hold each draw's node, and how much of its
+        # random number is left. `pick_row` turns those into an id and a mass.
         cdef int64_t *nodes = <int64_t *>cnp.PyArray_DATA(ids)
         cdef double *rests = <double *>cnp.PyArray_DATA(found)
         cdef Py_ssize_t i

@@ -12,13 +12,13 @@ static inline float mm_mass(const float *stored, float largest) {
     float mass;
     memcpy(&bits, stored, 4);
     memcpy(&largest_bits, &largest, 4);
-    /* This has no branch. Any other value that is not a finite number above zero counts for nothing. */
+    /* Negative values, infinity and NaN all have bits from 0x7f800000 up, and give 0. Masks avoid a branch. */
     bits = (bits & -(uint32_t)(bits < 0x7f800000u)) | (largest_bits & -(uint32_t)(bits == 0));
     memcpy(&mass, &bits, 4);
     return mass;
 }
 
-/* Give the block's running total after each quarter in `ends`. Four short sums are faster than one long one. */
+/* Write the block's running total after each quarter to `ends`. Four short sums are faster than one long one. */
 static void mm_portable_quarters(const float *stored, float largest, double *ends) {
     float masses[32];
     double pairs[4], total = 0;

@@ -42,6 +42,7 @@ cdef class Random:
         """Undo the call that returned these ids, unless another thread has drawn since."""
         if result is self.last_result:
             self.last_result = None
+            # The generator's period is 2**128, so this moves it back by `last_draws`.
             self.generator.advance(2**128 - <object>self.last_draws)
 
     @property
@@ -67,7 +68,7 @@ cdef class Random:
 
     @property
     def position_trackers(self):
-        """What tracks the positions of this process's prefetching iterators. See `_sampling/random_state.py`."""
+        """The position trackers of this process's prefetching iterators. See `_sampling/random_state.py`."""
         self.begin_call()
         return self.trackers
 
@@ -84,6 +85,7 @@ cdef class Random:
         return <uint64_t>(product >> 64)
 
     cdef inline double fraction(self) noexcept:
+        """Draw a number from [0, 1): 53 random bits, divided by 2**53."""
         return (self.next() >> 11) * (1.0 / 9007199254740992.0)
 
     def fractions(self, Py_ssize_t count):
@@ -116,7 +118,7 @@ cdef class Random:
         cdef const int64_t *values = id_values(indices)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(indices)
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
-        cdef int round, rounds, half = 2
+        cdef int round, rounds, half = 2  # `half` is the number of bits in each half of a value.
         if size > <uint64_t>ID_LIMIT:
             raise ValueError("the range is too large")
         while <uint64_t>1 << (2 * half) < size:

@@ -1,10 +1,11 @@
 # N-step returns: discounted sums of the rewards over the next steps of an episode.
 #
-# Most windows are *plain*: they have one reward a step, keep their stride, and lie in chunks that are mapped. A first
-# pass does those, on several threads if the batch is large. A second pass follows the others step by step.
+# Most windows are *plain*, which here means that each reward is one number, the ids are evenly spaced, and the rows lie
+# in one mapped chunk of each column. A first pass does those windows, on several threads if the batch is large. A
+# second pass follows the others step by step.
 
 cdef enum:
-    PIECE_WINDOWS = 256  # A thread takes so many windows at a time.
+    PIECE_WINDOWS = 256  # A thread takes this many windows at a time.
 
 cdef struct ReturnsJob:
     const int64_t *ids
@@ -24,7 +25,7 @@ cdef struct ReturnsJob:
 
 
 cdef inline void store_real(char *array, Py_ssize_t i, double value, int type_number) noexcept nogil:
-    """Store a value in an array of float64 if the rewards' `type_number` is that, and else in one of float32."""
+    """Store a value at index `i` of a result. That is float64 if the rewards' `type_number` is, and else float32."""
     if type_number == cnp.NPY_DOUBLE:
         (<double *>array)[i] = value
     else:
@@ -139,11 +140,10 @@ cdef int follow_return(ReturnsJob *job, Py_ssize_t i, Links index, Column reward
 
 def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamma, Column rewards not None,
                    Column terminals):
-    """Return (last ids, sums, discounts) over up to `n` steps from each id. Return None if a window is still being
-    written.
+    """Return (last ids, sums, discounts) for the windows of up to `n` steps from each id.
 
-    A discount is `gamma` to the power of the window's length, or 0 if the window ends in a terminal step. Sums and
-    discounts are float32, unless the rewards are float64.
+    Return None if a window is still being written. A discount is `gamma` to the power of the window's length, or 0 if
+    the window ends in a terminal step. Sums and discounts are float32, unless the rewards are float64.
     """
     cdef ReturnsJob job
     job.ids, job.count, job.n, job.gamma = id_values(ids), cnp.PyArray_SIZE(ids), n, gamma
@@ -157,13 +157,14 @@ def n_step_returns(Links index not None, cnp.ndarray ids, int64_t n, double gamm
     cdef cnp.ndarray discounts = new_rows((job.count,), (1,) * len(rewards.shape), result_type)
     cdef cnp.ndarray totals = new_vector(rewards.row_bytes // job.item_bytes, cnp.NPY_DOUBLE)
     job.last, job.sums, job.discounts = id_values(last), cnp.PyArray_BYTES(sums), cnp.PyArray_BYTES(discounts)
-    cdef int threads = threads_for(job.count * 3 * MISS_BYTES)
+    cdef int threads = threads_for(job.count * 3 * MISS_BYTES)  # A window costs about three cache misses.
     cdef Py_ssize_t i
     index.begin()
     announce_rows(index.links, job.ids, job.count)
     announce_rows(rewards, job.ids, job.count)
     job.stop = index.bounds.stop
     if rewards.row_bytes == job.item_bytes:
+        # Without terminals, the rewards stand in for them, so that there is a table to pin. It is never read.
         share_plain_returns(&job, index.links, rewards, rewards if terminals is None else terminals, threads)
         index.begin()  # Other threads may have used the index meanwhile.
     else:

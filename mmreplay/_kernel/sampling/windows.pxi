@@ -1,8 +1,8 @@
 # Which steps may start a view's window, and drawing from those.
 #
-# A window may *overhang* the beginning of its episode, and is then padded on the left. So at an episode's first step,
-# a window has `variants` forms, one for each overhang from 0 to `before`. A *slot* names a start and its form: it is
-# the step's id times `variants`, plus the overhang.
+# A window may begin up to `before` steps before its episode does, and is then padded on the left. The number of those
+# steps is its *overhang*. So `before + 1` windows, called `variants`, start at an episode's first step. A *slot* names
+# one window: it is the id of the window's first real step times `variants`, plus the overhang.
 
 cpdef enum:
     # What a rule asks of the whole episode.
@@ -16,8 +16,9 @@ cdef class WindowChecker:
     """Applies a `WindowRule` (see `_sampling/steps.py`) to a task's index. It is immutable.
 
     A window needs `length` steps. It may lack up to `before` of them at the beginning of an episode, and up to `after`
-    at the end of one that is over. Its start must be at a multiple of `stride`. With `cross`, the steps of the stream's
-    next episodes count too.
+    at the end of one that is over. Its start's position in the episode must be a multiple of `stride`, which is not the
+    stream's stride of links.pxi. With `cross`, the steps of the stream's next episodes count too. `episode` is one of
+    the EPISODE constants.
     """
 
     cdef int64_t length, after, stride, variants
@@ -77,7 +78,10 @@ cdef class WindowChecker:
         return slots[i] >= 0 and self.allows(index, slots[i] // self.variants, slots[i] % self.variants)
 
     def which_valid(self, Links index not None, cnp.ndarray slots):
-        """Return whether each slot starts a window, or None if all do. Each must be -1 or of a recently stored step."""
+        """Return whether each slot starts a valid window, or None if all do.
+
+        Each slot must be -1, or belong to a step that is stored or was evicted only just now.
+        """
         cdef const int64_t *values = id_values(slots)
         cdef Py_ssize_t i, count = cnp.PyArray_SIZE(slots), allowed = 0
         cdef cnp.ndarray result = new_vector(count, cnp.NPY_BOOL)
@@ -93,7 +97,8 @@ cdef class WindowChecker:
              int64_t patience, int64_t rarest):
         """Draw `count` valid slots uniformly from `first` to before `last`, by rejection.
 
-        Give up, and return fewer, if after `patience` tries less than one slot in `rarest` has been valid.
+        After `patience` tries, give up as soon as less than `1 / rarest` of all tries have been valid. The result then
+        has fewer slots.
         """
         cdef cnp.ndarray result = random.integers(first, last, count)
         cdef int64_t *slots = <int64_t *>cnp.PyArray_DATA(result)
@@ -121,10 +126,11 @@ cdef class WindowChecker:
         return result if kept == count else result[:kept]
 
     def window_ends(self, Links index not None, int64_t start, int64_t stop):
-        """Return two rows: the steps in the range that are the last which some slot needs, and those slots.
+        """Return an array of two rows: the window ends among the steps from `start` to `stop`, and the slot of each.
 
-        Every valid window has such an end. Whether a step is one depends only on its position, so a list of them never
-        has to be revised. The slot is -1 if its own step has been evicted.
+        A window's *end* is the last step that must be stored for the window to be valid. Every valid window has an end.
+        Whether a step is an end depends only on its position in its episode, so a list of ends never has to be revised.
+        The slot is -1 if the window's first step has been evicted.
         """
         cdef int64_t id, overhang, position, needed, count = 0
         cdef int64_t room = max(stop - start, 0) * self.variants

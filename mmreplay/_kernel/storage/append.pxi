@@ -5,7 +5,7 @@
 #
 # Invariants:
 # - No Python code runs between the lock and the unlock, so no signal handler or exception can come between them.
-# - A failure or a death before `stop` is published leaves only bytes past `stop`, and forward words that point there.
+# - An error or a crash before `stop` is published leaves only bytes past `stop`, and forward words that point there.
 #   Readers trust a forward word only if the row that it names links back.
 
 from cpython.sequence cimport PySequence_Fast_ITEMS
@@ -13,7 +13,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 cdef enum:
     # From this size on, a column's rows are written by system calls, without the GIL.
     BULK_BYTES = 128 << 10
-    IDENTITY_BYTES = 16
+    IDENTITY_BYTES = 16  # The size of a row of `identities`. See "Copied steps" in docs/format.md.
 
 # One call of `append`. Unless a comment says otherwise, each pointer leads to one value for each new row.
 cdef struct AppendJob:
@@ -25,8 +25,8 @@ cdef struct AppendJob:
     const uint8_t *jumps
     const uint32_t *source_positions
     const char *identities
-    const Fingerprints *encoded
-    const uint32_t *given_digests
+    const Fingerprints *encoded  # The argument `fingerprints`, which covers the encoded fields.
+    const uint32_t *given_digests  # The argument `digests`.
     void **pack_writes  # It has one value for each array of packs.
     RowSource *sources  # It has one value for each of the appender's columns.
     # These are computed.
@@ -36,7 +36,7 @@ cdef struct AppendJob:
     float *masses
     uint32_t *mutable_checksums  # It is NULL if the task has none.
     uint32_t *has_done_agents
-    Fingerprints *plain
+    Fingerprints *plain  # The fingerprints of the plain fields. See episodes.pxi.
 
 
 @cython.final
@@ -44,15 +44,17 @@ cdef class Appender:
     """Appends steps to a task. It is safe between threads.
 
     inputs: The fields whose rows are appended as they are given.
-    links, forward, amends, identities, priorities, mutable_checksums: The index. The last four may be None.
+    links, forward, amends, identities, priorities, mutable_checksums: The columns of the task's index, which
+        docs/format.md describes. The last four may be None.
     flags: For each pair of flags, (the column of terminals, the column of truncations, their `FlagRule`).
     successions: For each plain part of `obs`, (its column, the column of that part of `next_obs`).
-    compared_parts: A number that tells which parts of `obs` are compared, plain or encoded.
+    compared_parts: A hash of which parts of `obs` are compared to find jumps. It changes when those parts do.
     cuts_at_jumps: Whether a jump begins a new episode, for writers that do not decide that themselves.
     mapped_from: Rows below this id are written by system calls, which reserve no disk space ahead.
     pack_count: How many of the task's arrays consist of packs.
     is_encoded: Whether some field's values must be encoded first. They then come with their digests.
-    backlog_rows: As many evicted rows may await their deletion as are stored, but within these (least, most) limits.
+    backlog_rows: The (least, most) limits on how many evicted rows may await their deletion. Between those limits,
+        the number allowed is that of the stored rows. Beyond it, an append raises `Backlog`.
     """
 
     cdef Cursor cursor
@@ -65,17 +67,17 @@ cdef class Appender:
     cdef Column amends, identities, mutable_checksums, priorities
     cdef FlagColumns *flags
     cdef Py_ssize_t flag_count
-    cdef bint has_agents
+    cdef bint has_agents  # Whether some agents can be done while the episode goes on.
     cdef ObsColumns *successions
     cdef Py_ssize_t succession_count
     cdef Fingerprints *weights  # For each field: the factors of its CRC in a row's fingerprints.
     cdef uint32_t compared_parts
     cdef bint cuts_at_jumps
-    cdef int64_t row_bytes
+    cdef int64_t row_bytes  # The size of one step's rows in the columns of fields.
     cdef int64_t mapped_from
     cdef int64_t least_backlog, most_backlog
     cdef int64_t prepared_stop  # The id up to which `prepare` has taken the page faults.
-    cdef int64_t own_rows  # How many rows this process has appended since then.
+    cdef int64_t own_rows  # How many rows this appender has been given since `prepared_stop` was last set.
 
     def __cinit__(self, tuple inputs, Column links not None, Column forward not None, Column amends,
                   Column identities, Column priorities, list flags not None, list successions not None,
@@ -121,6 +123,7 @@ cdef class Appender:
             if obs.row_bytes // obs.dtype.itemsize != next_obs.row_bytes // next_obs.dtype.itemsize:
                 raise ValueError("obs and next_obs differ in size")
             self.successions[i] = ObsColumns(fields.index(obs), fields.index(next_obs))
+            # Each part gets its own odd factor, so that swapping the values of two parts changes the fingerprint.
             self.weights[self.successions[i].obs].obs = 2 * i + 1
             self.weights[self.successions[i].next_obs].next_obs = 2 * i + 1
         self.succession_count = len(successions)
@@ -248,7 +251,8 @@ cdef class Appender:
         if stop < self.prepared_stop or not 0 <= stop < ID_LIMIT:
             return
         count = PREPARED_BYTES // (self.row_bytes + sizeof(Link))
-        # A writer that stores few of the task's steps would not meet most of these pages.
+        # Only a writer that stores many of the task's steps, a few at a time, gains by this. One that stores few of
+        # them would never touch most of these pages.
         if self.own_rows >= 8 and rows < count:
             for c in range(self.column_count):
                 (<Column>self.columns[c]).prepare_rows(stop, count)
@@ -290,9 +294,13 @@ cdef class Appender:
 
     cdef inline int is_jump(self, AppendJob *job, const Stream *stream, int64_t row, int64_t bounds_start,
                             Fault *fault) noexcept:
-        """Return 1 if a row does not go on from its stream's last step, 0 if it does, and -1 for a fault."""
+        """Return 1 if a row does not go on from its stream's last step, 0 if it does, and -1 for a fault.
+
+        The result is also 0 if there is nothing to compare, such as after the end of an episode. `bounds_start` is the
+        start of the stored range.
+        """
         cdef int64_t last = stream.pending
-        if last >= 0:
+        if last >= 0:  # The stream's last step is an earlier row of this append.
             if job.links[last].position_word & ENDS or job.has_done_agents[last]:
                 return 0
             if job.encoded != NULL and job.encoded[row].obs != job.encoded[last].next_obs:
@@ -305,7 +313,7 @@ cdef class Appender:
                 return 0
             if job.encoded != NULL and stream.has_encoded_next_obs and job.encoded[row].obs != stream.encoded_next_obs:
                 return 1
-            # An evicted step cannot be compared. Nothing joins it, and its episode is not whole any more.
+            # An evicted step cannot be compared. That does no harm, since no window can reach back to it.
             if job.plain[row].obs == stream.plain_next_obs or not bounds_start <= stream.last_id < job.start:
                 return 0
         return self.is_jump_by_values(job, stream, row, fault)
@@ -333,12 +341,15 @@ cdef class Appender:
         return job.start < self.mapped_from or job.count * (<Column>self.columns[c]).row_bytes >= BULK_BYTES
 
     cdef int store(self, AppendJob *job, Streams streams) except -1:
-        """Do the part of an append that holds the lock. Raise `Backlog` if too many evicted rows await their deletion.
+        """Do the part of an append that holds the lock.
+
+        Raise `Backlog` if too many evicted rows await their deletion. Raise `StaleRead` if the task has changed, or a
+        reference to a frame is out of reach.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
         cdef Py_ssize_t c
-        cdef bint bulk = self.pack_count > 0
+        cdef bint bulk = self.pack_count > 0  # Whether anything is written by system calls.
         cdef int root
         self.cursor.acquire(&self.cursor.live.append_lock)
         if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds) or bounds.stop + job.count >= ID_LIMIT:
@@ -398,7 +409,7 @@ cdef class Appender:
                 if jump < 0:
                     return -1
             link = &job.links[i]
-            ends = link.position_word
+            ends = link.position_word  # `digest` has left only the flag ENDS there.
             if stream.pending >= 0:
                 link[0] = link_after(&job.links[stream.pending], i - stream.pending, jump)
                 job.forward[stream.pending] = link.back
@@ -454,8 +465,8 @@ cdef class Appender:
     def end(self, Streams streams not None, const uint8_t[::1] where, bint abandon):
         """End the open episodes of the streams that `where` selects, or of all streams if it is None.
 
-        With `abandon`, close the streams instead, which leaves their open episodes cut. Return False, with nothing
-        changed, if the cursor is stale.
+        With `abandon`, close the streams instead. Their open episodes are then *cut*: they have not ended, but nothing
+        will follow. Return False, with nothing changed, if the cursor is stale.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
@@ -498,10 +509,10 @@ cdef class Appender:
 
     def resume(self, Streams streams not None, const int64_t[::1] ids not None,
                const uint32_t[:, ::1] fingerprints=None):
-        """Have each stream that has no step yet go on from a stored one. Ids outside the stored range are skipped.
+        """Have each stream `i` that has no step yet go on from the step `ids[i]`, if that is stored.
 
-        Stop at a step that has a successor or a living writer, and return its index in `ids`. Return -1 if there is
-        none.
+        `fingerprints` has those of the steps' encoded fields. A step that has a successor or a living writer cannot be
+        resumed: stop at the first such step, and return its index in `ids`. Otherwise return -1.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
@@ -553,7 +564,7 @@ cdef class Appender:
             return -1
         word[0] = (<uint32_t *>row)[0]
         cdef int64_t distance = word[0] & LOW_BITS
-        if word[0] & OPEN:
+        if word[0] & OPEN:  # The low bits are then an owner number, and no distance.
             return self.cursor.locks.owner_lives(distance)
         if distance == 0 or id + distance >= stop:
             return 0

@@ -1,13 +1,15 @@
 # Reading batches whose rows are not in memory.
 #
-# A page fault reads more than a row needs, and waits for the disk alone. So maps are marked MADV_RANDOM, and a batch
-# from a *cold* task is first *announced* with MADV_WILLNEED, which queues all its reads at once. An announcement
-# takes as long as a whole batch from memory, so it is made only while the disk is seen to work. A task turns cold
-# when a slow batch has had major faults. It turns warm again after a few batches that read next to nothing.
+# A page fault reads more than a row needs, and page faults wait for the disk one after the other. So maps are marked
+# MADV_RANDOM, and a batch's rows are first *announced* with MADV_WILLNEED, which queues all their reads at once.
+#
+# An announcement takes as long as a whole batch from memory. So it is made only for a *cold* task, which is one whose
+# batches have lately read from the disk. A task turns cold when a slow batch has had major faults. It turns warm again
+# after a few batches that read next to nothing.
 
 cdef enum:
-    SLOW_BATCH_NS = 60_000
-    QUIET_BATCHES = 3
+    SLOW_BATCH_NS = 60_000  # Only a batch that takes longer pays the system call that counts major faults.
+    QUIET_BATCHES = 3  # A task turns warm after this many batches in a row that read next to nothing.
     # The system reads no more for one announcement than its read-ahead size, which is at least this.
     ANNOUNCE_BYTES = 128 << 10
     RANGES_AT_ONCE = 1024
@@ -17,7 +19,7 @@ cdef struct Announcement:
     iovec ranges[RANGES_AT_ONCE]
     int count
 
-cdef int64_t known_major_faults = 0  # The process's count when it was last looked at.
+cdef int64_t known_major_faults = 0  # The process's count of major page faults when it was last looked at.
 
 
 cdef inline void announce(Announcement *pending, const char *start, int64_t bytes) noexcept nogil:
@@ -39,7 +41,10 @@ cdef inline void send_announcement(Announcement *pending) noexcept nogil:
 
 
 cdef void announce_rows(Column column, const int64_t *ids, Py_ssize_t count, int64_t divisor=1) noexcept:
-    """If the task is cold, announce the rows `id // divisor`. Those that are not stored are skipped."""
+    """If the task is cold, announce the rows `id // divisor`. Padding and rows that cannot be mapped are skipped.
+
+    A `divisor` lets the caller pass slots, or the entries of a pack, in the place of ids.
+    """
     cdef Announcement pending
     cdef Bounds bounds
     cdef Fault fault
@@ -72,7 +77,7 @@ cdef inline void end_batch(Cursor cursor, int64_t began, int64_t pieces) noexcep
     cdef int64_t faults, blocks
     if began < 0:
         blocks = mm_blocks_read(&known_major_faults) - (-1 - began)
-        # One read of 8 blocks takes about as long as announcing 128 pieces.
+        # Announcing pays from one read for every 128 pieces, since the two take about as long. A read has 8 blocks.
         cursor.cold_batches = QUIET_BATCHES if blocks * 16 > pieces else max(cursor.cold_batches - 1, 0)
     elif mm_now_ns() - began > SLOW_BATCH_NS:
         mm_blocks_read(&faults)

@@ -11,15 +11,15 @@
 
 cdef enum:
     PATH_BYTES = 4096
-    MAX_BUCKETS = 1 << 16
-    PREPARED_BYTES = 128 << 10  # How far ahead a steady writer takes page faults, in all columns together.
-    # Maps of rows up to this size keep the system's read-ahead. The neighbours that it reads and maps are soon drawn
-    # too, and the index is also scanned. Other maps are marked MADV_RANDOM.
+    MAX_BUCKETS = 1 << 16  # The most chunks that one column keeps mapped for reading.
+    PREPARED_BYTES = 128 << 10  # How far ahead `Appender.prepare` takes page faults, in all columns together.
+    # Maps of immutable rows up to this size keep the system's read-ahead. The neighbouring rows that it brings in are
+    # soon drawn too, and the task's index is also read in order. Other maps are marked MADV_RANDOM.
     NARROW_BYTES = 128
     # An error code that becomes StaleRead: the chunk has been evicted, or the task has been changed.
     STALE = -2
 
-cdef int64_t ALLOCATION_UNIT = mm_allocation_bytes()
+cdef int64_t ALLOCATION_UNIT = mm_allocation_bytes()  # Chunk files get their disk blocks this many bytes at a time.
 ALLOCATION_BYTES = ALLOCATION_UNIT
 
 cdef struct Fault:
@@ -44,8 +44,9 @@ cdef class Column:
     """An open array of a task, whose chunks lie in the directory `path`. It is safe between threads.
 
     `shape` is that of one row, and `chunk_rows` is a power of two. A row's CRC is multiplied by `factor` in its step's
-    digest, so 0 leaves the column out of that. `rows_kept_behind` is how many evicted rows stay on the disk because
-    stored steps may need them. If the chunks are packs, `pack_axes` is how many axes an entry has.
+    digest (see index.pxi), so 0 leaves the column out of the digest. `rows_kept_behind` is how many evicted rows stay
+    on the disk because stored steps may need them. If the chunks are packs (see packs.pxi), `pack_axes` is how many
+    axes an entry has. Otherwise it is -1.
     """
 
     cdef Cursor cursor
@@ -78,6 +79,8 @@ cdef class Column:
         self.prefix_bytes = os.fsencode(path) + b"/c."
         self.suffix_bytes = b".0" * (len(shape) if pack_axes < 0 else pack_axes)
         self.is_pack = pack_axes >= 0
+        # A pack's row consists of extents of 16 bytes. A row of 29 axes leaves 3 of NumPy's 32 for a batch's leading
+        # axes. A path needs room for a chunk's number.
         if (dtype.kind not in b"biufc" or (self.is_pack and (row_bytes % 16 or mutable))
                 or len(shape) > 29 or chunk_rows & (chunk_rows - 1) or chunk_rows < 1
                 or not 0 < row_bytes * <object>chunk_rows <= 1 << 40
@@ -115,18 +118,19 @@ cdef class Column:
             self.journal.unmap()
 
     def map_stored_chunks(self):
-        """Map the chunks of all stored steps. A chunk can still be read through its map after it is deleted."""
+        """Map the chunks of all stored steps, so that they can still be read if their files are deleted."""
         cdef Bounds bounds = self.cursor.checked_bounds()
         cdef int64_t chunk, first = max(bounds.start - self.rows_kept_behind, 0) >> self.shift
         cdef Fault fault
         if self.directory.is_remote:
             return
         for chunk in range(first, min(((bounds.stop - 1) >> self.shift) + 1, first + MAX_BUCKETS)):
-            # Damage is left to whoever needs those rows.
+            # A damaged chunk is passed over. The error comes when its rows are read.
             if self.map_chunk(chunk, &fault) == NULL and fault.code == STALE:
                 raise StaleRead
 
     def release_tail(self):
+        """Unmap the chunk that appends go to."""
         vacate(&self.tail)
 
     def punch_from(self, int64_t id):
@@ -152,6 +156,7 @@ cdef class Column:
     # Files
 
     cdef inline int fail(self, int code, int64_t chunk, Fault *fault) noexcept nogil:
+        """Describe a failure in `fault`, and return -1."""
         fault[0] = Fault(code, <void *>self, chunk)
         return -1
 
@@ -178,7 +183,10 @@ cdef class Column:
 
     cdef int copy_rows(self, int root, int64_t id, int64_t count, char *rows, bint writing,
                        int64_t published, Fault *fault) noexcept nogil:
-        """Read or write rows by system calls. A write may create only the chunks that have no row below `published`."""
+        """Read or write `count` rows from `id` on, by system calls.
+
+        A write may create a chunk's file only if none of the chunk's ids lies below `published`.
+        """
         cdef int64_t chunk, part, offset
         cdef int fd, code, flags
         while count > 0:
@@ -219,7 +227,10 @@ cdef class Column:
             raise_fault(&fault)
 
     def read(self, int64_t start, int64_t stop, cnp.ndarray out=None):
-        """Return the rows from `start` to `stop`, published or not. Only a frozen cursor reads them through maps."""
+        """Return the rows from `start` to `stop`, published or not.
+
+        They are read by system calls, unless the cursor is frozen. Then they are read through the maps.
+        """
         if out is None:
             out = np.empty((stop - start, *self.shape), self.dtype)
         elif len(out) != stop - start:
@@ -240,7 +251,7 @@ cdef class Column:
         return map if map != NULL and map.chunk == chunk else NULL
 
     cdef void make_room(self, int64_t chunk) noexcept:
-        """Grow the table of buckets, up to MAX_BUCKETS, until this chunk would displace no other that is stored."""
+        """Grow the table of buckets, up to MAX_BUCKETS, until this chunk's bucket holds no other stored chunk."""
         cdef Bounds bounds
         cdef Map **buckets
         cdef Map *map
@@ -333,7 +344,9 @@ cdef class Column:
         return self.row(id, fault)
 
     cdef int allocate(self, Map *map, int64_t end_bytes, int64_t unused, Fault *fault) noexcept:
-        """Give a map's file disk blocks up to `end_bytes`, rounded up. The bytes from `unused` on may be overwritten.
+        """Give a map's file disk blocks up to `end_bytes`, rounded up to the allocation unit.
+
+        The bytes from the offset `unused` on hold nothing yet, and may be overwritten.
         """
         cdef int fd = self.open_chunk(self.directory.fd, map.chunk, O_RDWR, fault)
         if fd < 0:
@@ -363,7 +376,7 @@ cdef class Column:
             return
         cdef int64_t offset = (id & self.row_mask) * self.row_bytes
         cdef int64_t bytes = min(count * self.row_bytes, self.tail.allocated_bytes - offset)
-        if bytes > PREPARED_BYTES // 32:
+        if bytes > PREPARED_BYTES // 32:  # Up to 4 KiB are not worth a system call.
             mm_will_write(self.tail.base + offset, bytes)
 
     cdef int append_mapped(self, int64_t id, int64_t count, const char *rows, Fault *fault) noexcept:
@@ -383,7 +396,8 @@ cdef class Column:
                 if self.tail == NULL:
                     return self.fail(code, chunk, fault)
                 if not self.mutable:
-                    # Nothing is ever stored before here, and XFS wants free room even for blocks that it has.
+                    # The earlier rows are never written again, so their blocks count as allocated. Asking for them
+                    # again could fail, since XFS wants free space even for blocks that a file has.
                     self.tail.allocated_bytes = offset // ALLOCATION_UNIT * ALLOCATION_UNIT
             end_bytes = offset + part * self.row_bytes
             if end_bytes > self.tail.allocated_bytes and self.allocate(self.tail, end_bytes, offset, fault) < 0:

@@ -19,8 +19,9 @@ static inline uint32_t mm_table_u64(uint32_t crc, uint64_t word) {
     return mm_table_u32(mm_table_u32(crc, (uint32_t)word), (uint32_t)(word >> 32));
 }
 
-/* Define two functions from the steps U8, U32 and U64, which each take in so many bits. NAME_crc returns the CRC of
- * some bytes. NAME_digest adds `factor` times each row's CRC to that row's digest. */
+/* Define two functions. NAME_crc returns the CRC of some bytes. NAME_digest adds `factor` times each row's CRC to
+ * that row's digest (see index.pxi). U8, U32 and U64 are the functions that feed 8, 32 and 64 bits into a CRC. TARGET
+ * is the attribute, if any, that lets the compiler use their instructions. */
 #define MM_DEFINE_CRC(NAME, TARGET, U8, U32, U64)                                                    \
     TARGET static inline uint32_t NAME##_crc(const char *data, size_t bytes) {                       \
         uint64_t crc = 0xffffffffu, wide;                                                            \
@@ -62,7 +63,7 @@ MM_DEFINE_CRC(mm_native, __attribute__((target("crc"))), __builtin_arm_crc32cb, 
 #include <arm_acle.h>
 MM_DEFINE_CRC(mm_native, __attribute__((target("+crc"))), __crc32cb, __crc32cw, __crc32cd)
 #endif
-#define MM_HAS_NATIVE_CRC() (getauxval(AT_HWCAP) & (1 << 7))
+#define MM_HAS_NATIVE_CRC() (getauxval(AT_HWCAP) & (1 << 7)) /* HWCAP_CRC32 */
 #endif
 
 static uint32_t (*mm_crc)(const char *, size_t) = mm_portable_crc;

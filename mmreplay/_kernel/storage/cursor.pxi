@@ -2,16 +2,16 @@
 #
 # Invariants:
 # - Rows below `stop` are complete. An append publishes `stop` last, with a release store.
-# - start = max(floor, stop - capacity), and it never falls.
+# - The stored range begins at `start`, which is max(floor, stop - capacity) and never falls.
 # - `stop`, `floor` and `capacity` change only under the append lock, or while `revision` is odd.
 # - `revision` is odd while the task's fields or existence are being changed. No append runs then.
 #
-# The append lock and the update lock are words that hold their owner's token (see lock_file.pxi). Taking one costs
-# no system call. A waiter asks the lock file whether the owner lives, and takes the lock from an owner that has
+# The append lock and the update lock are words that hold 0 or their owner's token (see lock_file.pxi). Taking one
+# costs no system call. A waiter asks the lock file whether the owner lives, and takes the lock from an owner that has
 # died. For the append lock that needs no repair, since whatever the dead writer left unfinished lies past `stop`.
 
 cdef enum:
-    CHANGED_BLOCKS = 8192
+    CHANGED_BLOCKS = 8192  # The size of the ring `changed_blocks`.
     # Indexes into `counters`, which tell other processes that something has changed. The first six counters are two
     # for each kind of metadata, beginning with the labels. `_engine/live/metadata_reader.py` explains those.
     ENDS_MARKED = 6  # It rises when a writer ends or abandons episodes.
@@ -28,7 +28,8 @@ cdef struct CursorState:
     int64_t revision
     int64_t append_lock
     int64_t touched_from  # The lowest id whose mutable values have changed since a commit last looked.
-    int64_t syncing_from  # The same for the commit under way. It outlasts a committer that is killed.
+    int64_t syncing_from  # The lowest id that the commit under way must sync. It outlasts a committer that is killed.
+    # The two above are INT64_MAX if there is no such id. Properties of `Cursor` explain the next five.
     int64_t committed_start
     int64_t committed_stop
     int64_t closed_stop
@@ -45,15 +46,15 @@ cdef struct CursorState:
     uint32_t[CHANGED_BLOCKS] changed_blocks
 
 cdef enum:
-    LIVE_BYTES = 4096 + 4 * CHANGED_BLOCKS
+    LIVE_BYTES = 4096 + 4 * CHANGED_BLOCKS  # The size of the file.
     # A waiter for a lock first spins, then yields its core, and then sleeps.
     SPINS = 64
-    PAUSES_A_SPIN = 4  # Each look takes the word's cache line from the owner.
+    PAUSES_A_SPIN = 4  # A waiter pauses between its looks, since each takes the lock's cache line from the owner.
     YIELDS = 4  # The owner may be waiting for this very core.
     LONGEST_NAP_US = 1000
 
 cdef int64_t LIVE_MAGIC = 0x31_65_76_69_6c_2d_6d_6d  # "mm-live1"
-cdef int64_t ID_LIMIT = <int64_t>1 << 62
+cdef int64_t ID_LIMIT = <int64_t>1 << 62  # All ids lie below it, so the sum of two cannot overflow.
 
 CURSOR_BYTES = LIVE_BYTES
 
@@ -73,10 +74,12 @@ cdef inline void lower_to(int64_t *word, int64_t value) noexcept nogil:
 @cython.final
 @cython.no_gc_clear
 cdef class Cursor:
-    """One process's map of a task's live cursor. It is safe between threads.
+    """One handle's map of a task's live cursor. It is safe between threads.
 
-    Without a `name`, the cursor is *private*: its state lies in this process's memory alone. A cursor that is `watched`
-    asks the file system at each call whether it is `superseded`.
+    Without a `name`, the cursor is *private*: its state lies in this process's memory alone.
+
+    A `watched` cursor asks the file system at each call whether it is `superseded`. A reader needs that on an overlay
+    file system, where a writer gets a copy of the file, and older maps do not show its changes.
     """
 
     cdef CursorState *live
@@ -85,13 +88,13 @@ cdef class Cursor:
     cdef bint writable
     cdef bint private
     cdef public bint is_final  # A private cursor is always stale, unless this says that its task cannot change.
-    cdef readonly int cold_batches  # How many more batches to announce. See cold_reads.pxi.
+    cdef readonly int cold_batches  # How many more batches count as cold. See cold_reads.pxi.
     cdef public int64_t known_revision  # The revision at which the caller read the task's record.
     cdef public int64_t no_discards_at  # A `labels_version` at which no step was discarded, or -1.
     cdef bytes watched_path
     cdef int64_t watched_ns  # The file's change time when it was mapped.
     cdef bint is_pausing  # Whether this cursor holds off the appends of all others. It may still append itself.
-    cdef bint frozen
+    cdef bint frozen  # Whether `freeze` has made this cursor.
     cdef Cursor source  # A frozen cursor shares the map of this one.
     cdef Bounds frozen_bounds
 
@@ -103,7 +106,7 @@ cdef class Cursor:
             raise ValueError("the cursor is mapped already")
         self.locks = locks
         self.name = name
-        self.cold_batches = 1
+        self.cold_batches = 1  # The first batch finds out whether the rows are in memory.
         self.no_discards_at = -1
         self.private = name is None
         self.writable = writable or self.private
@@ -177,6 +180,7 @@ cdef class Cursor:
         return False
 
     cdef Bounds checked_bounds(self) except *:
+        """Return the stored range, or raise `DamagedError` if the state is impossible."""
         cdef Bounds bounds
         if not self.read_bounds(&bounds):
             raise DamagedError(
@@ -199,6 +203,7 @@ cdef class Cursor:
             raise StaleRead
 
     cdef inline bint is_stale(self) noexcept:
+        """Return whether the caller must read the task's files again. An odd revision means a change is under way."""
         return (self.has_changed() or (self.known_revision & 1 and not self.is_pausing)
                 or (self.private and not self.is_final) or self.locks.alarm or self.is_superseded())
 
@@ -249,6 +254,7 @@ cdef class Cursor:
         return mm_load(&self.live.counters[2 * kind]), mm_load(&self.live.counters[2 * kind + 1])
 
     def add_to_metadata_counters(self, int kind, int journals, int entries):
+        """Add `journals` and `entries` to the two counters that `metadata_counters` returns."""
         self.require_writable()
         self.metadata_counters(kind)  # This checks `kind`.
         mm_add(&self.live.counters[2 * kind], journals)
@@ -259,7 +265,10 @@ cdef class Cursor:
         return self.metadata_counters(kind)[1] == mm_load(&self.live.counters[METADATA_COMMITTED + kind])
 
     def mark_metadata_committed(self, int kind):
-        """Note a commit of that kind. It counts one more entry too, in case a writer died before it counted its own."""
+        """Record that a kind of metadata has been committed.
+
+        One more entry is counted too, in case a writer has died between writing an entry and counting it.
+        """
         self.add_to_metadata_counters(kind, 0, 1)
         mm_store(&self.live.counters[METADATA_COMMITTED + kind], self.metadata_counters(kind)[1])
 
@@ -296,7 +305,7 @@ cdef class Cursor:
         return self.largest_mass_now()
 
     def raise_largest_mass(self, float mass):
-        """Raise `largest_mass` to that of another shard. An update that races with this may lose its own raise."""
+        """Raise `largest_mass` to another shard's `mass`. If an update raises it meanwhile, that may be lost."""
         self.require_writable()
         if self.largest_mass_now() < mass <= FLT_MAX:
             self.live.largest_mass = mass
@@ -306,7 +315,8 @@ cdef class Cursor:
     cdef int acquire(self, int64_t *word, bint even_if_closing=False) except -1:
         """Take the append lock or the update lock. Return 1 if it was taken from a dead owner, and else 0.
 
-        The wait releases the GIL, but never while it has the lock.
+        Raise `StaleRead` if the handle is closed, or without `even_if_closing` if it is being closed. The GIL is
+        released while waiting, but not between taking the lock and returning.
         """
         cdef int64_t owner, token = self.locks.token
         cdef int spin, _, yields = YIELDS, nap_us = 20
@@ -341,7 +351,10 @@ cdef class Cursor:
             raise RuntimeError("the cursor is mapped read-only")
 
     cdef inline void touch(self, int64_t id) noexcept nogil:
-        """Tell the next commit to sync the mutable values from `id` on. Call it after changing such a value."""
+        """Tell the next commit to sync the mutable values from `id` on. Call it after changing such a value.
+
+        An `id` of INT64_MAX means that nothing has changed.
+        """
         mm_fence()
         lower_to(&self.live.touched_from, id)
 
@@ -365,6 +378,7 @@ cdef class Cursor:
             self.live.touched_from = self.live.syncing_from = INT64_MAX
             self.live.closed_stop = -1
             self.live.sync_failed = 0
+        # The revision moves on to the next even number. The mask also brings a damaged one back into range.
         mm_store(&self.live.revision, (self.live.revision & (ID_LIMIT - 2)) + 2)
         mm_store(&self.live.magic, LIVE_MAGIC)
 
@@ -388,7 +402,7 @@ cdef class Cursor:
         mm_store(&self.live.revision, (self.live.revision | 1) + 1)
 
     def begin_pause(self):
-        """Hold off appends as `begin_change` does, but for those through this cursor."""
+        """Hold off appends as `begin_change` does, except those that go through this cursor."""
         self.begin_change()
         self.known_revision = mm_load(&self.live.revision)
         self.is_pausing = True
@@ -420,6 +434,7 @@ cdef class Cursor:
                 return self.live.syncing_from
 
     def end_sync(self):
+        """End the commit that `begin_sync` began, once its values are durable."""
         self.require_writable()
         mm_store(&self.live.syncing_from, INT64_MAX)
 
@@ -445,7 +460,10 @@ cdef class Cursor:
 
     @property
     def home(self):
-        """A stamp of the directory in which this state was written. A copy of the buffer has another stamp."""
+        """A number that identifies the directory in which this state was written.
+
+        Recovery compares it with that of the present directory, to tell whether the buffer is a copy.
+        """
         return self.live.home
 
     @home.setter
@@ -455,6 +473,7 @@ cdef class Cursor:
 
     @property
     def sync_failed(self):
+        """Whether a commit has failed to sync. The next one then writes the unsynced rows again before it syncs."""
         return self.live.sync_failed != 0
 
     @sync_failed.setter

@@ -13,7 +13,7 @@ cdef struct FlagColumns:
     int rule
 
 cdef struct AgentCount:
-    int64_t done
+    int64_t done  # How many agents have their `terminals` or `truncations` set.
     int64_t count
 
 
@@ -48,13 +48,16 @@ cdef inline int64_t count_set(Column column, const char *row) noexcept nogil:
 
 cdef void count_agents(Column one, const char *ones, Column other, const char *others,
                        AgentCount *agents) noexcept nogil:
-    """Count the agents that a pair of flags stands for, and those of them that are done, into `agents`."""
+    """Add to `agents` how many agents a pair of flags stands for, and how many of them are done.
+
+    `ones` is a row of the column `one`, and `others` a row of `other`. Each element of the longer row is an agent.
+    """
     cdef int64_t i, count = one.row_bytes // one.item_bytes, other_count = other.row_bytes // other.item_bytes
     if count < other_count:
         count_agents(other, others, one, ones, agents)
         return
     agents.count += count
-    if count > other_count:  # The shorter flag holds for all agents, if all of it is set.
+    if count > other_count:  # The shorter row ends all agents if all its elements are set, and otherwise none.
         agents.done += count if count_set(other, others) == other_count else count_set(one, ones)
         return
     for i in range(count):
@@ -65,6 +68,7 @@ cdef void count_agents(Column one, const char *ones, Column other, const char *o
 cdef inline bint ends_episode(const FlagColumns *flags, Py_ssize_t flag_count, void **columns, const RowSource *sources,
                               int64_t row, uint32_t *has_done_agents) noexcept nogil:
     """Return whether the flags of a new row end its episode. Set `has_done_agents` if any agent is done."""
+    # `agents` counts over all pairs with the rule AGENTS. `whole` counts one pair with another rule.
     cdef AgentCount agents = AgentCount(0, 0), whole
     cdef Py_ssize_t i, a, b
     cdef const char *ones
@@ -91,7 +95,8 @@ cdef inline bint ends_episode(const FlagColumns *flags, Py_ssize_t flag_count, v
 #
 # Each row has a fingerprint of its `obs` and one of its `next_obs`, made of the CRCs that its digest needs
 # anyway. Equal fingerprints mean that there is no jump. Where they differ, plain fields are compared number by
-# number, since the same numbers can have other bytes: in another dtype, as -0.0, or as another NaN.
+# number, since the same numbers can have other bytes: in another dtype, as -0.0, or as another NaN. A *plain* field is
+# stored as it is given. The others are *encoded*, and have fingerprints of their own, which the caller computes.
 
 cdef enum:
     # Whether a writer cuts its episodes at jumps. These are the values of `CutAtJumps` in `_schema/jumps.py`.
@@ -114,16 +119,16 @@ cdef bint have_same_numbers(Column one, const char *ones, Column other, const ch
     if one.dtype.type_num == other.dtype.type_num:
         if memcmp(ones, others, one.row_bytes) == 0:
             return True
-        if one.float_bytes != one.item_bytes:  # Only real floats have two forms of a number.
+        if one.float_bytes != one.item_bytes:  # Unless they are real floats, other bytes count as other numbers.
             return False
     elif one.float_bytes == 2 or other.float_bytes == 2:
-        tolerance = 1.0 / (1 << 10)
+        tolerance = 1.0 / (1 << 10)  # The epsilon of float16.
     elif one.float_bytes == 4 or other.float_bytes == 4:
-        tolerance = 1.0 / (1 << 23)
+        tolerance = 1.0 / (1 << 23)  # The epsilon of float32.
     for i in range(one.row_bytes // one.item_bytes):
         a = number_at(ones, i, one.dtype.type_num, one.item_bytes)
         b = number_at(others, i, other.dtype.type_num, other.item_bytes)
-        # The second term is for numbers that are too small for the narrower dtype's full precision.
+        # Two NaNs count as the same. Adding 2**-14 allows for numbers too small for the narrower dtype's precision.
         if a != b and (a == a or b == b) and not fabs(a - b) <= tolerance * (min(fabs(a), fabs(b)) + 1.0 / (1 << 14)):
             return False
     return True
@@ -141,12 +146,15 @@ cdef struct Stream:
     bint has_done_agents  # If some agents were done, the next observation may differ without being a jump.
     uint32_t plain_next_obs, encoded_next_obs  # The fingerprints of the plain and the encoded parts of `next_obs`.
     bint has_encoded_next_obs  # Whether the second fingerprint is known.
-    uint32_t compared_parts  # Which parts the task had then. A field that was added later has only a placeholder.
+    uint32_t compared_parts  # The appender's `compared_parts` then. If that has changed, the step is not compared.
 
 
 @cython.final
 cdef class Streams:
-    """The state of a writer's `count` streams, one for each environment. A forked child starts them afresh."""
+    """The state of a writer's `count` streams, one for each environment. A forked child starts them afresh.
+
+    `cuts` says whether the writer begins a new episode at a jump.
+    """
 
     cdef Stream *each
     cdef Py_ssize_t count

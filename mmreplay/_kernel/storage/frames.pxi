@@ -15,7 +15,7 @@ cdef struct KnownFrame:
 cdef struct StreamFrames:
     int64_t count  # How many distinct frames its last step has.
     int64_t *references  # Room for `lanes` references, and then for as many frames. It is NULL before the first step.
-    int64_t pending  # One more than the row of its newest step in the call under way, or 0.
+    int64_t pending  # One more than the row of its newest step in the current call, or 0 if it has none there.
 
 
 @cython.final
@@ -23,7 +23,8 @@ cdef class RecentFrames:
     """A copy of the frames of each stream's last step, with their references.
 
     Steps come as `stacks`, which has an array of the shape (steps, stack, bytes of a frame) for each field. `streams`
-    gives each step's stream. `references` has the shape (fields, steps, stack).
+    gives each step's stream. `references` has the shape (fields, steps, stack). `lanes` is the most distinct frames
+    that a step can have.
 
     It is safe between threads. While one thread uses it, the others work as if it remembered nothing.
     """
@@ -34,6 +35,7 @@ cdef class RecentFrames:
     cdef bint is_busy
 
     def __cinit__(self, int64_t lanes, int64_t frame_bytes):
+        # The methods keep arrays of 512 frames, or twice that, on the C stack.
         if not (0 < lanes <= 512 and 0 < frame_bytes <= <int64_t>1 << 40):
             raise ValueError("impossible frames")
         self.lanes = lanes
@@ -46,7 +48,9 @@ cdef class RecentFrames:
         free(self.each)
 
     cdef int begin(self, tuple stacks, cnp.ndarray streams, cnp.ndarray references, const char **values) except -1:
-        """Check a call's arguments, put each field's address into `values`, make room for the streams, and become busy.
+        """Begin a call: check its arguments, make room for its streams, and set `is_busy`.
+
+        The address of each field's frames is put into `values`.
         """
         cdef const int64_t *numbers = id_values(streams)
         cdef int64_t i, needed = 0, steps = cnp.PyArray_SIZE(streams)
@@ -89,7 +93,7 @@ cdef class RecentFrames:
 
     def match(self, tuple stacks not None, cnp.ndarray streams not None, int64_t first_id, int64_t reach,
               cnp.ndarray references not None):
-        """Fill in the references. Return the new frames end to end, and the sizes of the steps' entries.
+        """Fill in the references. Return (the new frames end to end, the sizes of the steps' entries).
 
         A new frame gets a negative reference, as `PackWrite` expects. `first_id` is a guess at the first step's id. A
         frame that was stored more than `reach` steps back is stored again.
@@ -114,6 +118,7 @@ cdef class RecentFrames:
         self.is_busy = False
         data = PyBytes_FromStringAndSize(NULL, fresh * self.frame_bytes)
         cdef char *out = data
+        # `match_steps` has left addresses in `entries`. Copy those frames, and replace each address by a size.
         for i in range(steps * self.lanes):
             if entries[i]:
                 out = <char *>memcpy(out, <const char *>entries[i], self.frame_bytes) + self.frame_bytes
@@ -124,7 +129,7 @@ cdef class RecentFrames:
                              int64_t *references, const cnp.npy_intp *shape, int64_t *entries) noexcept nogil:
         """Do the work of `match`. Set each entry to its new frame's address, or 0, and return how many are new."""
         cdef KnownFrame last[512]
-        cdef KnownFrame known[1024]
+        cdef KnownFrame known[1024]  # The frames that a step may reuse: its predecessor's, and then its own new ones.
         cdef int64_t step, field, position, i, last_count, count, lane, fresh = 0, steps = shape[1], stack = shape[2]
         cdef int64_t reference, entry  # `entry` counts from the first entry of these steps.
         cdef const char *frame
@@ -202,10 +207,10 @@ cdef inline void interleave(char *out, const char **frames, int64_t stack, int64
 
 
 def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndarray out not None, int64_t pieces):
-    """Fill `out` with stacks of frames. Each row of `stacks` lists indexes into `frames`, which are buffers of one
-    size.
+    """Fill `out` with stacks of frames.
 
-    Each frame consists of `pieces` runs of bytes, which a stack interleaves. With one piece, its frames lie end to end.
+    `frames` are buffers of one size, and each row of `stacks` lists indexes into them. Each frame consists of `pieces`
+    runs of bytes, which a stack interleaves. With one piece, a stack's frames lie end to end.
     """
     cdef int64_t i, j, held = 0, count = stacks.shape[0], stack = stacks.shape[1]
     if not cnp.PyArray_ISCARRAY(out) or pieces < 1 or count < 1 or not 0 < stack <= 256:
@@ -231,7 +236,7 @@ def assemble_stacks(list frames not None, const int64_t[:, ::1] stacks, cnp.ndar
                     break
                 if pieces == frame_bytes and stack == 4:
                     mm_weave_bytes(row, sources[0], sources[1], sources[2], sources[3], pieces)
-                elif frame_bytes == 3 * pieces:
+                elif frame_bytes == 3 * pieces:  # These are RGB pixels. A constant size makes their copies faster.
                     interleave(row, sources, stack, pieces, 3)
                 else:
                     interleave(row, sources, stack, pieces, frame_bytes // pieces)

@@ -1,8 +1,11 @@
 # The index of a task, and the checksums of its steps. "The index" in docs/format.md specifies both.
 #
 # Each step has a *link*, which never changes, and a *forward word*, which does. The link leads back to earlier steps
-# of its stream. The forward word is a hint at the next one. A step's *digest* is a weighted sum of the CRCs of its
-# immutable values, and its checksum covers the digest and the link.
+# of its stream. The forward word is a hint at the next one.
+#
+# Three words are kept apart here. A *CRC* is the CRC-32C of one value. A step's *digest* is the sum of the CRCs of its
+# immutable values, each multiplied by its column's *factor*. A step's *checksum* is the CRC-32C of a `ChecksumInput`,
+# which holds the digest and the link. Of the three, the link stores only the checksum.
 
 cdef extern from "storage/crc32c.h" nogil:
     uint32_t mm_crc(const char *data, size_t bytes)
@@ -17,13 +20,13 @@ cdef struct Link:
     uint32_t first  # How many ids back the episode's first step lies.
     uint32_t position_word  # The low bits are the step's position in its episode. The two high bits are flags.
 
-cdef uint32_t LOW_BITS = (1U << 30) - 1
+cdef uint32_t LOW_BITS = (1U << 30) - 1  # It masks off a word's two flags, and is the largest position or distance.
 # The flags in `position_word`:
 cdef uint32_t ENDS = 1U << 31  # The step's `terminals` or `truncations` end its episode.
 cdef uint32_t CLOSES_APPEND = 1U << 30  # The step is the last of its append.
 # The flags in a forward word. Without OPEN, its low bits are the distance to the stream's next step, or 0.
 cdef uint32_t MARKED_END = 1U << 31  # `end_episode` was called after this step.
-cdef uint32_t OPEN = 1U << 30  # The stream may go on. The low bits are its writer's owner number.
+cdef uint32_t OPEN = 1U << 30  # The stream may go on. The low bits are its writer's owner number (lock_file.pxi).
 
 # The bytes whose CRC is a step's checksum.
 cdef packed struct ChecksumInput:
@@ -32,7 +35,7 @@ cdef packed struct ChecksumInput:
     uint32_t back
     uint32_t first
     uint32_t position_word
-    uint32_t previous  # The checksum of the step with the id before.
+    uint32_t previous  # The checksum of step `id - 1`.
 
 
 cdef inline uint32_t checksum_of(int64_t id, uint32_t digest, const Link *link, uint32_t previous) noexcept nogil:

@@ -20,10 +20,10 @@ cdef struct RowSource:
 
 @cython.final
 cdef class InputField:
-    """A key in the dict of a step's values. Its `target` is a `Column`, or for a group a tuple of input fields.
+    """A key in the dict of a step's values. Its `target` is a `Column`, or for a nested dict a tuple of input fields.
 
-    `default` stands in for a value that a single step lacks. A value that a float field would round by a whole unit is
-    declined, unless the field `may_round`.
+    `default` stands in for a missing value when a single step is added. Unless `may_round` is set, a value is declined
+    if the field's float dtype would change it by 1 or more.
     """
 
     cdef object key
@@ -56,8 +56,9 @@ cdef class InputField:
         return [leaf for child in self.children for leaf in (<InputField>child).leaves()]
 
     cdef int collect(self, dict values, int64_t count, RowSource *sources, list keep) except -1:
-        """Fill in the sources of a group's fields. `count` is the length of the leading axis, or -1 if there is none.
+        """Point the sources of this field's children at their `values`. A missing or unknown key is declined.
 
+        `count` is the length of the values' leading axis, or -1 if they have none.
         The arrays that the sources point into are added to `keep`, which keeps them alive.
         """
         cdef InputField child
@@ -152,6 +153,7 @@ cdef class InputField:
         cdef Py_ssize_t i
         cdef bint is_float = self.type_number == cnp.NPY_FLOAT
         for i in range(cnp.PyArray_SIZE(array)):
+            # A float32 holds every integer up to 2**24 exactly.
             if not (-(1 << 24) <= values[i] <= 1 << 24 if is_float else self.holds(values[i])):
                 return False
         return True

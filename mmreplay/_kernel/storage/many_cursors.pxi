@@ -1,12 +1,12 @@
 # Looking at the live cursors of thousands of tasks in one call.
 
 cdef enum:
-    # The bits of a cursor's state.
+    # The bits of the state that `survey_cursors` reports for a cursor.
     IS_STALE = 1  # The cursor is stale or impossible, so its bounds mean nothing.
-    IS_AHEAD = 2  # The cursor is ahead of its last commit.
+    IS_AHEAD = 2  # The task has changed since its last commit.
     MAY_HAVE_DISCARDS = 4
 
-    CURSORS_AHEAD = 24  # How far ahead cursors are prefetched.
+    CURSORS_AHEAD = 24  # A survey prefetches the cursor that comes this many after the one that it reads.
 
 SURVEY_STALE = IS_STALE
 
@@ -53,7 +53,7 @@ cdef cnp.ndarray survey_files(Directory directory, tuple paths):
     cdef cnp.ndarray addresses = new_vector(count, cnp.NPY_INTP)
     cdef const char **names = <const char **>cnp.PyArray_DATA(addresses)
     cdef CursorState live
-    cdef int64_t head_bytes = <char *>&live.padding - <char *>&live
+    cdef int64_t head_bytes = <char *>&live.padding - <char *>&live  # `is_ahead` needs no more of the file.
     cdef int fd, no_access_time = MM_NO_ACCESS_TIME
     cdef bytes path
     for i in range(count):

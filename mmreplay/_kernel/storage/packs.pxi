@@ -1,8 +1,8 @@
 # Columns whose chunks are packs, which Zarr calls shards. They hold values that vary in size, such as encoded frames.
 #
 # A pack begins with an index, which has an extent (offset, bytes) for each *entry*. The entries' data follows. A step
-# has `lanes` entries, of which any may be absent, so entry e belongs to step e // lanes. To the `Column`, a step's
-# extents are its row, and the index is the chunk.
+# has a fixed number of entries, called `lanes`, so entry e belongs to step e // lanes. Any entry may be absent. The
+# `Column` sees only the pack's index: a step's extents are its row, and `chunk_bytes` is the size of that index.
 #
 # Invariants:
 # - Data is only ever added at the end of the file, by system calls, and before the extents that point to it.
@@ -43,8 +43,8 @@ cdef class PackWrite:
     """The entries of some new steps, which are written once the steps have their ids.
 
     `data` holds the entries end to end. `sizes` has the shape (steps, lanes). `references` has the shape (fields,
-    steps, references a step), and names the entries that make up each step's values. A negative reference stands for
-    the entry `-1 - reference` of this write. It is replaced in place by that entry's number in the task.
+    steps, references per step), and names the entries that make up each step's values. A negative reference stands
+    for the entry `-1 - reference` of this write. It is replaced in place by that entry's number in the task.
     """
 
     cdef Column column
@@ -73,7 +73,10 @@ cdef class PackWrite:
         self.references_a_step = references.shape[2]
 
     cdef bint resolve(self, int64_t start) noexcept:
-        """Turn the negative references into entry numbers. Return False if any leads to a row that is not kept."""
+        """Turn the negative references into entry numbers, given the first step's id.
+
+        Return False if a reference is out of reach: it leads to a later step, or more than `rows_kept_behind` back.
+        """
         cdef int64_t step, field, position
         cdef int64_t *reference = self.references
         for field in range(self.reference_array.shape[0]):
@@ -89,7 +92,7 @@ cdef class PackWrite:
     def write_at(self, int64_t start, bint continues):
         """Write the steps from the id `start` on, outside any append, into an array that is being built.
 
-        Unless they continue earlier steps, the first pack is created anew.
+        `continues` says that the array has earlier steps. Without it, the first pack is created anew.
         """
         cdef Fault fault
         self.column.cursor.require_writable()
@@ -121,7 +124,7 @@ cdef class PackWrite:
         return 0
 
     cdef int write_part(self, int fd, int64_t done, int64_t steps, const char **data, bint fresh) noexcept nogil:
-        """Write the `steps` steps after the first `done`, which lie in one pack. Return 0 or an error code."""
+        """Write the `steps` steps that follow the first `done`, all into one pack. Return 0 or an error code."""
         cdef struct_stat status
         cdef int64_t row = (self.start + done) & self.column.row_mask
         cdef int64_t index_bytes = self.column.chunk_bytes, row_bytes = self.column.row_bytes
@@ -161,7 +164,10 @@ cdef class PackWrite:
 
 
 cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) except NULL:
-    """Return the map that holds an entry's data, and give the entry's checked extent in `found`."""
+    """Return the map that holds an entry's data, and put the entry's extent into `found`.
+
+    Raise `DamagedError` if the entry's step is not below `stop`, or if the extent does not lie in the file.
+    """
     cdef int64_t lanes = column.row_bytes // sizeof(Extent)
     cdef int64_t step = entry // lanes, chunk = step >> column.shift
     cdef Fault fault
@@ -170,6 +176,7 @@ cdef Map *locate(Column column, int64_t entry, int64_t stop, Extent *found) exce
                            "is not stored; `mmreplay verify` lists all damage")
     cdef Extent extent = (<Extent *>column.row_or_raise(step))[entry % lanes]
     cdef Map *map = column.mapped(chunk)
+    # An absent entry fails this test, as does an extent that is absurdly large or points into the pack's index.
     if extent.offset >> 48 or extent.bytes >> 32 or extent.offset < <uint64_t>column.chunk_bytes:
         raise column.directory.failure(WRONG_SIZE, column.chunk_name(chunk))
     if <int64_t>(extent.offset + extent.bytes) > map.allocated_bytes:

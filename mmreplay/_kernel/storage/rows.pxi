@@ -4,11 +4,11 @@
 # copies go.
 
 cdef enum:
-    BLOCK_ROWS = 512  # So many rows are looked up at a time, and then copied.
+    BLOCK_ROWS = 512  # This many rows are looked up at a time, and then copied.
     ROWS_AHEAD = 24  # The distance between the row that is prefetched and the one that is copied.
 
 
-# These members are as in `Column`.
+# Where a column's rows lie. The members mean what those of `Column` do.
 cdef struct MapTable:
     Map **buckets
     int64_t bucket_mask
@@ -104,7 +104,7 @@ cdef inline Target target_from(Target target, Py_ssize_t row) noexcept nogil:
 
 cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64_t row_bytes,
                             int64_t piece_bytes) noexcept nogil:
-    """Copy each row in pieces, of which the last may overlap the one before."""
+    """Copy rows to the target in pieces of `piece_bytes`. A row's last piece may overlap the one before it."""
     cdef Py_ssize_t i
     cdef int64_t offset
     cdef char *base = target.out
@@ -129,7 +129,7 @@ cdef inline void copy_sized(Target *target, char **rows, Py_ssize_t count, int64
 cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept nogil:
     """Copy rows to the target, and move the target past them. A row that is NULL is padding, and gives zeros."""
     cdef int64_t row_bytes = target.row_bytes
-    # A piece of constant size compiles to one move. With fewer instructions a row, the CPU looks further
+    # A piece of constant size compiles to one move. With fewer instructions per row, the CPU looks further
     # ahead, and waits for more rows at once.
     if row_bytes == 1:
         copy_sized(target, rows, count, 1, 1)
@@ -149,7 +149,7 @@ cdef void copy_scattered(Target *target, char **rows, Py_ssize_t count) noexcept
 cdef inline Py_ssize_t find_mapped(MapTable table, const int64_t *ids, Py_ssize_t count, char **rows) noexcept nogil:
     """Find the addresses of the rows, up to the first whose chunk is not mapped. Return how many were found.
 
-    This is a loop of its own because, among the copies, the look-ups would queue behind a large task's page walks.
+    The look-ups have a loop of their own. Between the copies, they would wait behind the TLB misses of a large task.
     """
     cdef Py_ssize_t i
     for i in range(count):
@@ -162,7 +162,7 @@ cdef inline Py_ssize_t find_mapped(MapTable table, const int64_t *ids, Py_ssize_
 cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Target *target) except -1:
     """Copy rows of one column to the target. It holds the GIL throughout, and so pins nothing."""
     cdef char *rows[BLOCK_ROWS]
-    cdef Py_ssize_t waiting
+    cdef Py_ssize_t waiting  # How many rows have been found, and wait to be copied.
     while True:
         waiting = find_mapped(table_of(column), ids, min(count, BLOCK_ROWS), rows)
         copy_scattered(target, rows, waiting)
@@ -170,7 +170,7 @@ cdef int gather_column(Column column, const int64_t *ids, Py_ssize_t count, Targ
             return 0
         ids += waiting
         count -= waiting
-        # The next chunk is mapped only now that the rows found so far are copied, since that may unmap another.
+        # The next chunk is mapped only now that the rows found so far are copied, since mapping may unmap theirs.
         if ids[0] >= 0:
             column.row_or_raise(ids[0])
 

@@ -7,20 +7,20 @@
 cdef enum:
     MAX_SPANS = 4096
     PREFETCH_ROWS = 12  # How far ahead loops over ids prefetch.
-    PREFETCH_BYTES = 256  # So much of each row or span is prefetched. The hardware follows on from there.
-    # Below this, a batch takes less time than getting the GIL back from a busy thread would.
+    PREFETCH_BYTES = 256  # This much of each row or span is prefetched. The hardware follows on from there.
+    # A smaller batch keeps the GIL, since copying it takes less time than getting the GIL back from a busy thread.
     RELEASE_GIL_BYTES = 256 << 10
 
 cdef struct Span:
     const char *source  # If it is NULL, zeros are written.
     char *out
     int64_t bytes
-    Map *pinned
+    Map *pinned  # The map to unpin after the copy, or NULL.
 
 cdef struct Spans:
-    Span *each
+    Span *each  # An array with room for MAX_SPANS, of which `count` are in use.
     Py_ssize_t count
-    int64_t bytes
+    int64_t bytes  # The size of all the spans together.
     bint cold  # Whether to announce the spans before copying them.
     int threads
     Py_ssize_t piece_spans  # How many spans a thread takes at a time.
@@ -33,7 +33,7 @@ cdef inline void prefetch_row(const char *row, int64_t row_bytes) noexcept nogil
     while offset < row_bytes - 1:
         mm_prefetch(<const char *>(address + offset))
         offset += 64
-    if row_bytes != 4:  # Such a row lies in one cache line.
+    if row_bytes != 4:  # The row's end may lie in a further cache line. That of a 4-byte row never does.
         mm_prefetch(<const char *>(address + row_bytes - 1))
 
 
@@ -124,7 +124,7 @@ cdef void copy_each(const Span *spans, Py_ssize_t count) noexcept nogil:
             prefetch_row(spans[ahead].source, spans[ahead].bytes)
         if spans[i].source == NULL:
             memset(spans[i].out, 0, spans[i].bytes)
-        elif spans[i].bytes == 1:
+        elif spans[i].bytes == 1:  # A copy of a constant size compiles to one move.
             spans[i].out[0] = spans[i].source[0]
         elif spans[i].bytes == 4:
             memcpy(spans[i].out, spans[i].source, 4)

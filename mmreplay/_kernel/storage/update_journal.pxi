@@ -5,16 +5,16 @@
 # into the columns, and makes `sequence` even again (see updater.pxi).
 #
 # Invariants:
-# - A burst has happened from the moment that `sequence` is odd. Until it is even again, the burst's values
+# - A burst counts as done from the moment `sequence` is odd. Until it is even again, the burst's values
 #   are those in the journal, and its rows in the columns may hold anything.
 # - The journal's burst changes only while `sequence` is even, and the columns only while it is odd.
-# - `marks[id % MARKS]` is at least the odd number of the last burst that had step `id`. It is set before that
-#   burst changes any column. `column_marks[number % COLUMN_MARKS]` is the same for the column of that number.
+# - A step's *mark*, `marks[id % MARKS]`, is at least the odd `sequence` of the last burst that had the step. It is set
+#   before that burst changes any column. `column_marks[number % COLUMN_MARKS]` is the same for a column.
 # - A file that is absent means the same as one of zeros: no burst has happened.
 #
 # A reader notes `sequence`, copies its rows as if nobody were updating, and looks at `sequence` again. If that
-# is odd or has changed, the reader copies each marked step anew. It writes nothing and waits for nobody, so
-# it makes no difference to it whether the updater is running, stopped or dead.
+# is odd or has changed, the reader copies anew each step whose mark is that of a burst since then. A reader writes
+# nothing and waits for nobody, whether the updater is running, stopped or dead.
 #
 # The order of memory operations is a seqlock's. The updater has a full fence after each change of `sequence`,
 # before the plain stores that the change permits. A reader has an acquire fence after its plain loads, before
@@ -23,8 +23,8 @@
 cdef enum:
     MARKS = 4096
     COLUMN_MARKS = 64
-    BURST_STEPS = 256
-    BURST_BYTES = 64 << 10  # A burst holds at most so many bytes of values, unless one step has more.
+    BURST_STEPS = 256  # A burst holds at most this many steps.
+    BURST_BYTES = 64 << 10  # A burst holds at most this many bytes of values, unless one step has more.
 
 cdef struct JournalHead:
     int64_t sequence
@@ -36,7 +36,7 @@ cdef struct JournalHead:
 # A burst follows the head. After this struct come a `BurstColumn` for each of `width` columns, then `count` ids, and
 # then the rows of each column in turn. The first column is that of the steps' mutable checksums.
 cdef struct Burst:
-    int64_t checksum  # It covers all that follows. After a power cut, it tells a burst from a mixture of several.
+    int64_t checksum  # It covers all that follows. After a power cut, it tells one burst from a mixture of several.
     int64_t sequence
     int64_t bytes
     int64_t count
@@ -56,7 +56,10 @@ cdef inline int64_t *ids_of(Burst *burst) noexcept:
 
 
 cdef inline int64_t burst_bytes(int64_t width, int64_t count, int64_t step_bytes) noexcept:
-    """Return the size of a burst. With a `step_bytes` of 4, that is its size up to the end of the checksums."""
+    """Return the size of a burst of `count` steps in `width` columns, where a step's rows have `step_bytes` in all.
+
+    With a `step_bytes` of 4, the result is the size up to the end of the first column, which has the checksums.
+    """
     return sizeof(Burst) + width * sizeof(BurstColumn) + count * (sizeof(int64_t) + step_bytes)
 
 
@@ -123,7 +126,8 @@ cdef class UpdateJournal:
     """
 
     cdef Cursor cursor
-    cdef public Directory directory  # It is the buffer's, even if the columns read links to its chunks elsewhere.
+    # The directory is the buffer's own, even if the columns read their chunks through links in another one.
+    cdef public Directory directory
     cdef readonly str name
     cdef bytes path
     cdef JournalHead *head  # It is NULL unless the file is mapped.
@@ -194,7 +198,10 @@ cdef class UpdateJournal:
         return code == 0
 
     cdef int copy_burst(self, int64_t sequence) noexcept:
-        """Copy the burst of an odd `sequence` into `self.burst`. Return 0, an error code, or STALE if it is over."""
+        """Copy the burst of an odd `sequence` into `self.burst`.
+
+        Return 0, an error code, or STALE if the journal has moved on from that burst.
+        """
         if self.burst_sequence == sequence:
             return 0
         cdef int64_t bytes = mm_load(&(<Burst *>(self.head + 1)).bytes)
@@ -233,15 +240,18 @@ cdef class UpdateJournal:
                        const Target *targets) except -1:
         """Copy again those steps in the targets that an update may have torn.
 
-        `began` is what `sequence` returned before the steps were first copied.
+        `began` is what `sequence` returned before the steps were first copied. Raise `StaleRead` if the journal is
+        gone, or if a step was evicted half updated.
         """
         cdef int64_t now = self.sequence()
         cdef Py_ssize_t i
-        # A task that was dropped has taken its journal along, and on an overlay a writer has its own.
+        # A journal that is absent now may have been deleted with its task. On an overlay file system, a writer
+        # changes a copy of the journal, which this map does not show.
         if (self.head == NULL and (began or self.cursor.has_changed())) or self.cursor.is_superseded():
             raise StaleRead
         if self.head == NULL:
             return 0
+        # `began & ~1` is the even number below an odd `began`, so a burst that was under way then counts too.
         if now != began or now & 1:
             for i in range(count):
                 if ids[i] >= 0 and self.mark_of(ids[i]) > began & ~1:

@@ -5,7 +5,7 @@
 #   runs between the lock and the unlock.
 # - Whoever takes the lock and finds `sequence` odd finishes that burst first: its updater has died or failed.
 # - A step's mutable checksum is the checksum in its link, plus `(2 * number + 1) * crc32c(value)` for each
-#   mutable field. It is part of each burst, so it matches the values unless a power cut has parted them.
+#   mutable field. It is part of each burst, so it matches the values unless a power cut has torn them.
 
 cdef inline uint32_t factor_of(Column column) noexcept nogil:
     """Return the factor of a mutable field's CRC in a step's mutable checksum."""
@@ -101,7 +101,10 @@ cdef class Updater:
         return True
 
     def recover(self):
-        """Make the journal right after a kill or a power cut. No writer may be attached."""
+        """Finish a burst that a kill or a power cut has left, and reset a damaged `sequence`.
+
+        No writer may be attached.
+        """
         if self.journal.sequence() & 1:
             self.finish()
         if self.journal.exists() and not 0 <= self.journal.head.sequence < ID_LIMIT:
@@ -137,8 +140,9 @@ cdef class Updater:
 
     cdef int run_burst(self, tuple columns, tuple arrays, const int64_t *ids, Py_ssize_t first, Py_ssize_t last,
                        Fault *fault) noexcept:
-        """Update the steps `ids[first:last]` in one burst. `columns` has the checksums' column before those of
-        `arrays`.
+        """Update the steps `ids[first:last]` in one burst.
+
+        `columns` has the column of the checksums, and then the column of each of `arrays`.
         """
         cdef Burst *burst = <Burst *>(self.journal.head + 1)
         cdef int64_t i, lowest = INT64_MAX
@@ -163,7 +167,9 @@ cdef class Updater:
 
     cdef int fill(self, Burst *burst, tuple columns, tuple arrays, const int64_t *ids, Py_ssize_t first,
                   Py_ssize_t last, Fault *fault) noexcept:
-        """Copy the new values of the steps that are stored into the journal, and make sure their rows can be written.
+        """Copy the new values into the journal, leaving out the steps that are not stored.
+
+        The steps' rows in the columns get their disk blocks now, so that a full disk cannot interrupt the burst.
         """
         cdef Py_ssize_t kept[BURST_STEPS]  # The row in `arrays` of each step of the burst.
         cdef Py_ssize_t c, i, count = 0
@@ -244,7 +250,7 @@ cdef class Updater:
             if rows == NULL:
                 continue
             for i in range(burst.count):
-                # A power cut may have taken the step, or its mark, without which no reader sees the burst.
+                # A power cut may have lost the step, or its mark. Readers ignore the burst for an unmarked step.
                 if not 0 <= ids[i] < stop or self.journal.mark_of(ids[i]) < burst.sequence:
                     continue
                 row = column.row_to_update(ids[i], fault)
@@ -257,7 +263,10 @@ cdef class Updater:
         return 0
 
     cdef bint can_pass_over(self, int64_t id, Fault *fault) noexcept:
-        """Return whether the fault means that the step's chunk is gone, by eviction or damage. If so, clear it."""
+        """Return whether the fault means that the step's chunk is gone, by eviction or damage.
+
+        If so, clear the fault. An evicted step also raises the journal's `abandoned_below`, so that no reader uses it.
+        """
         cdef Bounds live
         if (fault.code == STALE and mm_load(&self.cursor.live.revision) == self.cursor.known_revision
                 and self.cursor.read_live_bounds(&live) and id < live.start):

@@ -11,10 +11,10 @@ cdef struct ValueHeader:
 
 @cython.final
 cdef class VariableLengthWrite(PackWrite):
-    """New steps that each have one of some distinct entries. Within a pack, each entry is written once.
+    """A write in which several steps may have the same entry. Within a pack, each distinct entry is written once.
 
-    `data` and `sizes` are those of the distinct entries. `choices` gives each step's entry. `origins` gives, for each
-    entry, the id of a stored step that has it already, or -1.
+    `data` and `sizes` describe the distinct entries. `choices` gives the index of each step's entry among them.
+    `origins` gives, for each entry, the id of a stored step that has it already, or -1.
     """
 
     cdef cnp.ndarray choice_array, origin_array, edge_array
@@ -24,7 +24,7 @@ cdef class VariableLengthWrite(PackWrite):
     cdef int64_t entries
 
     def __cinit__(self, column, data, sizes, references, cnp.ndarray choices not None, cnp.ndarray origins not None):
-        self.entries = self.steps
+        self.entries = self.steps  # `PackWrite.__cinit__` has run, and has taken each distinct entry for a step.
         self.choice_array, self.origin_array = choices.copy(), origins.copy()
         self.edge_array = np.cumsum(self.size_array) - self.size_array.ravel()
         self.choices, self.origins = id_values(self.choice_array), id_values(self.origin_array)
@@ -48,8 +48,9 @@ cdef class VariableLengthWrite(PackWrite):
 
     cdef int place_entries(self, int fd, int64_t done, int64_t steps, Extent *extents, Extent *placed,
                            uint64_t file_bytes, bint fresh) noexcept nogil:
-        """Give each step an extent, and write the entries that the pack lacks. Neighbours go in one system call.
+        """Give each step an extent, and write the entries that the pack lacks. Return 0 or an error code.
 
+        Entries that are neighbours in the data are written by one system call.
         `placed` has each distinct entry's extent in this pack. An offset of 0 means that it has none yet.
         """
         cdef int64_t i, entry, first = self.start + done, row = first & self.column.row_mask
@@ -126,7 +127,7 @@ def pad_entries(Column column not None, cnp.ndarray ids, int64_t item_bytes):
     try:
         for i in range(count):
             row = cnp.PyArray_BYTES(rows) + i * width
-            if spans.count > MAX_SPANS - 3:
+            if spans.count > MAX_SPANS - 3:  # A step needs up to three spans: its header, its value and its padding.
                 copy_spans(&spans)
             if values[i] != -1:
                 # The whole entry is added, and its span is then split into the header and the value.

@@ -14,10 +14,11 @@ cdef enum:
 cdef enum Action:
     START_SYNC, SYNC, WRITE, RENAME, REMOVE, SET_TIME
 
+# One file of the list that `Directory.apply` works through.
 cdef struct Operation:
     const char *path
     const char *argument  # The content to write, the new name, or the time.
-    int64_t bytes  # The size of the content.
+    int64_t bytes  # The size of the content to write.
 
 
 cdef inline int open_at(int directory, const char *path, int flags) noexcept nogil:
@@ -68,7 +69,7 @@ cdef int transfer(int fd, char *data, int64_t bytes, int64_t offset, bint writin
 
 
 cdef int perform(int directory, Action action, Operation *operation, bint is_last) noexcept nogil:
-    """Do one operation of a list. Return 0 or an error code."""
+    """Do one operation of a list, and return 0 or an error code. `is_last` marks the list's end, for `mm_sync`."""
     cdef int code = 0
     if action == RENAME:
         return errno if renameat(directory, operation.path, directory, operation.argument) != 0 else 0
@@ -136,7 +137,10 @@ cdef class Directory:
             self.fd = -1
 
     cdef int open_remote(self, const char *path, int64_t size, bint or_more) noexcept with gil:
-        """Have the subclass fetch a chunk. That releases the GIL, so the caller may hold no pointer into a map."""
+        """Have the subclass fetch a chunk, and return its descriptor or -1.
+
+        Fetching releases the GIL, so the caller may hold no pointer into a map.
+        """
         try:
             return self.open_chunk(os.fsdecode(<bytes>path), size, or_more)
         except BaseException:
@@ -161,7 +165,7 @@ cdef class Directory:
         return mm_file_system(self.fd)
 
     def read(self, str name, int64_t limit_bytes):
-        """Return the content of a file of at most `limit_bytes`, or None if there is no such file."""
+        """Return a file's content, or None if it is missing. A file above `limit_bytes` raises `DamagedError`."""
         cdef struct_stat status
         cdef bytes path = os.fsencode(name)
         cdef int code = WRONG_SIZE
@@ -181,7 +185,10 @@ cdef class Directory:
         raise self.failure(code, name)
 
     def cursors_ahead(self, tuple paths not None):
-        """Return, for each live cursor's file, whether it may be ahead of its last commit. A missing one is not."""
+        """Return, for each path of a live cursor, whether its task may have changed since its last commit.
+
+        A missing file gives False.
+        """
         return survey_files(self, paths)
 
     def has(self, str name, int64_t size_bytes, bint or_more=False):

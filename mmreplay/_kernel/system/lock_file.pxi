@@ -3,19 +3,20 @@
 # The operating system drops these locks when their holder dies, so a locked byte proves that its holder lives.
 # `_engine/live/locks.py` lists what the bytes mean. The file is never mapped.
 #
-# A forked child would share its parent's locks, and keep them after the parent's death. So the child closes every
-# lock file at once. It does so in a `pthread_atfork` handler, which also runs for forks that Python never hears of.
+# A forked child would share its parent's locks, and keep them after the parent has died. So the child closes every
+# lock file at once. It does so in a `pthread_atfork` handler, which also runs for forks that bypass Python.
 
 cdef struct Descriptor:
     int fd
     Descriptor *next
 
 cdef Descriptor *lock_descriptors = NULL  # A linked list of the descriptors that a forked child must close.
-cdef uint64_t forks_made = 0
+cdef uint64_t forks_made = 0  # Counting the forks gives each child of one parent a lineage of its own.
 cdef uint64_t process_lineage = 0  # It differs between a process and each of its forked descendants.
 
 # Each writing handle locks one random byte from TOKEN_BASE up, for as long as it is open. That byte's offset is the
-# handle's *token*. Bits 31 to 60 of the token are its *owner number*, which is short enough for a forward word.
+# handle's *token*. Bits 31 to 60 of the token are its *owner number*, which is short enough to be stored in a
+# step's forward word (see storage/index.pxi).
 cdef int64_t TOKEN_BASE = <int64_t>1 << 61
 cdef enum:
     OWNER_SHIFT = 31
@@ -49,15 +50,18 @@ pthread_atfork(before_fork, NULL, after_fork_in_child)
 
 @cython.final
 cdef class LockFile:
-    """The locks of one handle. Without a `name`, it holds none, and only tells when the handle has ended."""
+    """The locks of one handle.
+
+    Without a `name`, the object opens no file and holds no locks. It then only tells whether the handle has ended.
+    """
 
     cdef Descriptor descriptor
     cdef readonly Directory directory
     cdef str name
     cdef uint64_t lineage
     cdef int64_t token  # It is 0 for a handle that only reads.
-    cdef public bint closing  # Once it is set, no call may begin.
-    cdef public bint alarm  # It makes every cursor stale, so the next call notices a failure in the background.
+    cdef public bint closing  # Whether the handle is being closed. No call may begin from then on.
+    cdef public bint alarm  # A failure in the background sets it. Every cursor is then stale, so the next call notices.
 
     def __cinit__(self, Directory directory not None, str name, bint writable):
         global lock_descriptors
@@ -78,6 +82,7 @@ cdef class LockFile:
             raise self.directory.failure(errno, name)
         self.name = name
         if writable:
+            # The shift leaves 61 random bits.
             self.token = TOKEN_BASE | int.from_bytes(os.urandom(8), "little") >> 3
             self.lock_shared(self.token)
 
@@ -111,6 +116,7 @@ cdef class LockFile:
         return self.closing or self.lineage != process_lineage
 
     cdef set_lock(self, int kind, int64_t offset):
+        """Set a byte's lock to `kind`, which is F_RDLCK, F_WRLCK or F_UNLCK. The GIL is released for the wait."""
         cdef int code, fd = self.descriptor.fd
         with nogil:
             code = mm_lock_byte(fd, kind, offset)

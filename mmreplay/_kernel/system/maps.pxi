@@ -13,15 +13,15 @@ cdef struct Map:
     char *base
     int64_t bytes
     int64_t allocated_bytes  # Stores below this offset cannot fail for lack of space.
-    int64_t references
+    int64_t references  # Its bucket counts as one, and so does each pin.
     Map **bucket  # The bucket that points to this map.
     Map *older
     Map *newer
 
-cdef Map map_ring  # A sentinel. Its `newer` is the oldest map, and its `older` is the newest.
+cdef Map map_ring  # The head of a circular list of the maps. Its `newer` is the oldest, and its `older` the newest.
 map_ring.older = map_ring.newer = &map_ring
 cdef int64_t map_count = 0
-cdef int64_t map_budget = 16384
+cdef int64_t map_budget = 16384  # A quarter of what Linux allows a process by default (vm.max_map_count).
 cdef int64_t mapped_bytes = 0  # It includes the maps that only a pin keeps.
 cdef int64_t byte_budget = INT64_MAX  # It is worked out anew whenever a map is made.
 cdef int64_t largest_map_bytes = 0
@@ -35,6 +35,7 @@ def set_map_budget(int64_t count):
 
 
 cdef inline void unpin(Map *map) noexcept:
+    """Drop one reference to a map, and unmap it if that was the last."""
     global mapped_bytes
     map.references -= 1
     if map.references == 0:
@@ -77,7 +78,7 @@ cdef Map *map_into(Map **bucket, int fd, int64_t chunk, int64_t bytes, bint writ
     global map_count, mapped_bytes, byte_budget, largest_map_bytes
     cdef void *base
     vacate(bucket)
-    # Under a limit on address space, half of what the rest of the program has not taken stays free for it.
+    # Under a limit on address space, the maps may take half of the space that the rest of the program is not using.
     cdef int64_t room = mm_address_room(mapped_bytes)
     byte_budget = INT64_MAX if room == INT64_MAX else (room + mapped_bytes) // 2
     largest_map_bytes = max(largest_map_bytes, bytes)

@@ -40,6 +40,7 @@
 
 #define mm_clear_errno() (errno = 0)
 
+/* Call fsync, again if a signal interrupts it. */
 static int mm_fsync(int fd) {
     struct stat status;
     while (fsync(fd) != 0) {
@@ -68,7 +69,8 @@ static int64_t mm_allocation_bytes(void) {
 #endif
 }
 
-/* Return how much more the process may map under its limit on address space, or INT64_MAX if it has none. */
+/* Return how much more the process may map under its limit on address space, or INT64_MAX if it has none.
+ * `known_bytes` stands in for what the process has mapped, where the system does not tell. */
 static int64_t mm_address_room(int64_t known_bytes) {
     struct rlimit limit;
     if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur >= INT64_MAX) return INT64_MAX;
@@ -95,8 +97,9 @@ static inline int64_t mm_now_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Have the C library keep freed memory of this size for the next batch. glibc gives it back to the system, and
- * each page then faults anew, until it has seen a block that large freed: see M_MMAP_THRESHOLD in mallopt(3). */
+/* Have the C library keep freed memory of this size for the next batch. glibc returns large freed blocks to the
+ * system, so each page of the next batch faults anew. But it raises its threshold for that when it sees a larger
+ * block freed, up to 32 MiB: see M_MMAP_THRESHOLD in mallopt(3). So one such block is allocated and freed here. */
 static inline void mm_expect_batches(int64_t bytes) {
 #ifdef __GLIBC__
     static int64_t expected = 64 << 10;
@@ -128,7 +131,7 @@ static int mm_try_range(int fd, int64_t offset, int64_t bytes) {
     return errno == EACCES ? EAGAIN : errno;
 }
 
-/* Swap two paths, or rename to one that must be free. */
+/* With `exchange`, swap two paths. Without it, rename `from` to `to`, which must not exist. */
 static int mm_rename_or_exchange(const char *from, const char *to, int exchange) {
 #ifdef __linux__
     /* The flags are RENAME_EXCHANGE and RENAME_NOREPLACE. Not every C library has them, or the call. */
@@ -145,7 +148,8 @@ static int mm_range_is_held(int fd, int64_t offset, int64_t bytes) {
     return range.l_type != F_UNLCK;
 }
 
-/* Return Linux's magic number for the file system (see statfs(2)), or 0. On macOS, return 1 if it is not local. */
+/* Return Linux's magic number for the file system (see statfs(2)), or 0. On macOS, return 1 if the file system
+ * is not local, and else 0. */
 static uint32_t mm_file_system(int fd) {
     struct statfs status;
     if (fstatfs(fd, &status) != 0) return 0;

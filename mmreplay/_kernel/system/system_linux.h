@@ -38,8 +38,9 @@ static void mm_start_sync(int fd) { sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WR
  * durable once the call with `is_last` has returned. */
 static int mm_sync(int fd, int is_last) { return mm_fsync(fd); }
 
-/* Announce as many of these ranges as one call can, and return how many. One call lets the disk be handed many
- * requests at once. Before Linux 6.13 it needs a privilege. */
+/* Give MADV_WILLNEED for as many of these ranges as one process_madvise call can, and return how many. The disk is
+ * then handed many requests at once. Before Linux 6.13 that call needs a privilege, so a refusal is remembered. For
+ * a few ranges it is not worth opening the descriptor that it takes. */
 static int mm_advise(const struct iovec *ranges, int count) {
     static int refused;
     int done = 0, self = count > 8 && !refused ? (int)syscall(SYS_pidfd_open, getpid(), 0) : -1;
@@ -47,7 +48,7 @@ static int mm_advise(const struct iovec *ranges, int count) {
     long advised = syscall(SYS_process_madvise, self, ranges, (size_t)count, MADV_WILLNEED, 0);
     refused = advised < 0 && errno != ENOMEM;
     close(self);
-    /* It stops at a range that fails. */
+    /* The call returns a number of bytes, and stops at a range that fails. Count the ranges that it has covered. */
     for (; done < count && advised >= (long)ranges[done].iov_len; done++) advised -= ranges[done].iov_len;
     return done;
 }

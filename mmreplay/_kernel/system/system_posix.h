@@ -3,7 +3,8 @@
 #define MM_IS_PORTABLE 1
 
 /* macOS has no posix_fallocate, and its F_PREALLOCATE fills no hole. So zeros are written, where they can do no
- * harm. What lies before `unused` has its blocks from when it was written, unless a sparse copy left it none. */
+ * harm: from `unused` on. The bytes before that got their blocks when they were written, unless the file is a
+ * sparse copy. */
 static int mm_allocate(int fd, int64_t offset, int64_t bytes, int64_t unused) {
     static char zeros[64 << 10];
     int64_t end = offset + bytes;
@@ -58,9 +59,9 @@ static int mm_sync(int fd, int is_last) {
     return code;
 }
 
-/* Batches are never announced. The MADV_WILLNEED of macOS waits for the disk, so it gains nothing, and it dirties
+/* No reads are announced here. The MADV_WILLNEED of macOS waits for the disk, so it gains nothing, and it dirties
  * the pages of a writable map. Its ru_inblock does not count page-ins either. With no faults reported here, no
- * task ever turns cold. */
+ * task ever turns cold (see storage/cold_reads.pxi). */
 static void mm_will_need(struct iovec *ranges, int count) {}
 static int64_t mm_blocks_read(int64_t *major_faults) { return *major_faults = 0; }
 

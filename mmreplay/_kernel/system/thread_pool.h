@@ -18,7 +18,7 @@ typedef void (*mm_work)(void *job, int64_t piece);
 static struct {
     pthread_mutex_t mutex; /* It guards the other members. The counters are also read without it. */
     pthread_cond_t offered, finished;
-    /* The jobs so far, the helpers that are at work on this one, and its progress. */
+    /* How many jobs have been offered, how many helpers work on this one, its next free piece, and its size. */
     int64_t offers, working, next_piece, pieces;
     /* Whether a job has the pool, how many helpers exist, and how many more may join the job. */
     int is_taken, started, wanted;
@@ -35,6 +35,7 @@ static void mm_forget_helpers(void) {
     pthread_cond_init(&mm_pool.finished, NULL);
 }
 
+/* Work on the current job until no piece is left to take. */
 static void mm_take_pieces(void) {
     int64_t piece;
     while ((piece = mm_add(&mm_pool.next_piece, 1)) < mm_pool.pieces) mm_pool.work(mm_pool.job, piece);
@@ -48,7 +49,7 @@ static void mm_spin_while(int64_t *word, int equals, int64_t value) {
 
 /* The main loop of a helper. */
 static void *mm_help(void *unused) {
-    mm_cores own;
+    mm_cores own; /* The cores that this helper is bound to. */
     memset(&own, 0, sizeof own);
     pthread_mutex_lock(&mm_pool.mutex);
     for (;;) {

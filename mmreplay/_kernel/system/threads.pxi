@@ -9,7 +9,7 @@ pthread_atfork(NULL, NULL, mm_forget_helpers)
 cdef enum:
     # Work is measured in the bytes that could be copied in the time that it takes.
     MISS_BYTES = 128  # The cost of finding a row that is in no cache.
-    THREAD_BYTES = 512 << 10  # This much work is worth a thread.
+    THREAD_BYTES = 512 << 10  # A job gets one thread for each such amount of work.
     PIECE_BYTES = 128 << 10  # A thread takes about this much work at a time.
 
 
@@ -19,8 +19,7 @@ cdef int threads_for(int64_t work_bytes) except -1:
 
 
 def wait_until_empty(set running not None):
-    """Wait until other threads have emptied the set. No signal handler runs meanwhile, so none can cut the wait short.
-    """
+    """Wait until other threads have emptied the set. No signal handler runs meanwhile, so none can end the wait."""
     while running:
         with nogil:
             usleep(50)
