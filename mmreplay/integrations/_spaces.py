@@ -45,6 +45,7 @@ def space_fields(
     if isinstance(space, spaces.Text):
         return Field((), str)
     if isinstance(space, spaces.Sequence):
+        # `flatten` takes only a dict, and an item may be a single field. So it goes under the key "".
         items = flatten({"": space_fields(space.feature_space)})
         if all(field.form.has_fixed_shape for field in items.values()):
             ragged = {path: Field((None, *item.shape), item.dtype) for path, item in items.items()}
@@ -86,13 +87,14 @@ def copy_value(space: gymnasium.Space[Any], value: Any, path: Path, *, is_batch:
             for name, key, part in _parts(space)
         }
     if isinstance(space, (spaces.Text, spaces.Sequence)) and is_batch:
-        each = [flatten({"": copy_value(space, own, path)}) for own in value]
-        return nest((key, object_array([own[key] for own in each])) for key in each[0])[""]
+        # The environments' values differ in length, so each field becomes an object array of them.
+        by_env = [flatten({"": copy_value(space, env_value, path)}) for env_value in value]
+        return nest((key, object_array([leaves[key] for leaves in by_env])) for key in by_env[0])[""]
     if isinstance(space, spaces.Text):
         return value
     if isinstance(space, spaces.Sequence):
-        items = space.feature_space
-        return copy_value(items, value if space.stack else _stack_items(items, value), path)
+        item_space = space.feature_space
+        return copy_value(item_space, value if space.stack else _stack_items(item_space, value), path)
     return cast_exactly(format_path(path), as_array(format_path(path), value), np.dtype(space.dtype)).copy()
 
 

@@ -77,7 +77,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._writer = task.writer()
         self._obs: Any = None  # The current observation. It is None while a reset is needed.
         self._autoresets = _has_autoreset(env)
-        self._ended = False
+        self._ended = False  # Whether the last step ended its episode.
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -146,7 +146,7 @@ class VectorRecord(VectorWrapper):
             limit = whole_number("until", until, 0)
             self._room = lambda: limit - task.stop
         self._writer = task.writer(env.num_envs)
-        self._full = False
+        self._reached_limit = False  # Once `until` has kept a step out, nothing more is stored.
         self._obs: Any = None  # The current observations. They are None while a reset is needed.
         # Which environments have ended and are not yet reset. Their next step is not a real one.
         self._ended = np.zeros(env.num_envs, bool)
@@ -157,10 +157,11 @@ class VectorRecord(VectorWrapper):
         last, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
         current = copy_value(self.env.single_observation_space, obs, ("obs",), is_batch=True)
-        # An environment that knows no masks, such as CartPole's own vector, leaves the key and resets all.
+        # A vector that does not support masks, such as CartPole's own, leaves the key in the options and
+        # resets all its environments. Then all episodes must end.
         if mask is not None and "reset_mask" in (options or {}) and _has_changed_outside(mask, last, current):
             mask = None
-        if not self._full:
+        if not self._reached_limit:
             self._writer.end_episode(mask)
         self._ended[slice(None) if mask is None else np.asarray(mask, bool)] = False
         self._obs = current
@@ -178,12 +179,12 @@ class VectorRecord(VectorWrapper):
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             next_obs = _with_final_observations(space, current, ended, info)
         real = ~self._ended
-        if not self._full:
+        if not self._reached_limit:
             stored = real if self._room is None else real & (np.cumsum(real) <= self._room())
             self._writer.add(_as_step(last, taken, rewards, next_obs, terminated, truncated), where=stored)
             if (stored != real).any():
                 # The episodes go on unrecorded. Closing the writer marks what is stored of them as cut.
-                self._full = True
+                self._reached_limit = True
                 self._writer.close()
         if self._mode == AutoresetMode.NEXT_STEP:
             self._ended = ended
@@ -207,7 +208,7 @@ class VectorRecord(VectorWrapper):
             vector.envs = envs
 
     def close(self, **kwargs: Any) -> None:
-        if hasattr(self, "_writer"):
+        if hasattr(self, "_writer"):  # The constructor may have raised before it made the writer.
             self._writer.close()
         super().close(**kwargs)
 
@@ -223,7 +224,10 @@ class _CopyFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def _has_changed_outside(mask: Any, before: Any, after: Any) -> bool:
-    """Return whether a reset has changed the observation of an environment that the mask leaves out."""
+    """Return whether a reset has changed the observation of an environment that the mask leaves out.
+
+    If the observations `before` it are unknown, assume that it has.
+    """
     if before is None:
         return True
     others = ~np.asarray(mask, bool)
@@ -280,7 +284,8 @@ def _as_step(
 
 
 def _autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | None) -> AutoresetMode:
-    # The attribute comes before the metadata, which environments of one class share before Gymnasium 1.4.
+    """Return the `given` mode, or else the one that the environment states. Raise if it is not valid."""
+    # The attribute is preferred, because before Gymnasium 1.4 the environments of a class share one metadata.
     stated = getattr(env.unwrapped, "autoreset_mode", None)
     if not isinstance(stated, AutoresetMode):
         stated = env.metadata.get("autoreset_mode")
@@ -290,7 +295,7 @@ def _autoreset_mode(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | 
     except ValueError:
         raise ArgumentError(
             f"the autoreset mode of {env} is {mode!r}; pass autoreset_mode= as one of "
-            f"{', '.join(repr(known.value) for known in AutoresetMode)}"
+            f"{', '.join(repr(choice.value) for choice in AutoresetMode)}"
         ) from None
 
 

@@ -27,7 +27,7 @@ _ShapeAndDtype = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 def to_jax(batch: Mapping[str, Any], device: Any = None) -> dict[str, Any]:
-    """Return a batch as JAX arrays, with the same nesting. They cross in one transfer. Text stays as it is.
+    """Return a batch as JAX arrays, with the same nesting. They are sent in one copy. Text stays as it is.
 
     Unless JAX is set to 64 bits, 64-bit floats are rounded to 32 bits, and integers that do not fit into 32
     bits are refused.
@@ -63,6 +63,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _in_jax_dtype(path: Path, value: Any) -> Array:
+    """Cast a value to the dtype that JAX would give it. Refuse non-numbers, and integers that do not fit."""
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
         raise ArgumentTypeError(f"{format_path(path)} is {array.dtype}, which is not from a batch")
@@ -74,7 +75,7 @@ def _in_jax_dtype(path: Path, value: Any) -> Array:
 
 
 def _split_axes(device: Any) -> tuple[int, Any]:
-    """Return how many leading axes the block must keep, and its sharding or else None."""
+    """Return how many leading axes the block must keep, and the block's sharding, or None for one device."""
     if isinstance(device, NamedSharding):
         axes = max((axis + 1 for axis, name in enumerate(device.spec) if name is not None), default=0)
         return axes, NamedSharding(device.mesh, PartitionSpec(*device.spec[:axes]))  # type: ignore[no-untyped-call]
@@ -89,8 +90,8 @@ def _as_words(array: Array, leading: tuple[int, ...]) -> Array:
     """Return the array's bytes as rows of 32-bit words, which a device unpacks faster than single bytes."""
     row_size = math.prod(array.shape[len(leading) :])
     rows = np.ascontiguousarray(array).reshape(*leading, row_size).view(np.uint8)
-    if missing := -rows.shape[-1] % 4:
-        rows = np.concatenate([rows, np.zeros((*leading, missing), np.uint8)], axis=-1)
+    if padding := -rows.shape[-1] % 4:
+        rows = np.concatenate([rows, np.zeros((*leading, padding), np.uint8)], axis=-1)
     return rows.view(np.uint32)
 
 
@@ -118,7 +119,7 @@ def _from_words(words: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any
         return _from_words(words, shape, np.dtype(np.uint8)) != 0
     leading = words.shape[:-1]
     row_size = math.prod(shape[len(leading) :])
-    if dtype.itemsize == 8:
+    if dtype.itemsize == 8:  # The cast joins each pair of words on the last axis into one value.
         words = words.reshape(*leading, row_size, 2)
     values = jax.lax.bitcast_convert_type(words, dtype)
     padded_rows = values.reshape(*leading, math.prod(values.shape[len(leading) :]))

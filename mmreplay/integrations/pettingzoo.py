@@ -52,7 +52,7 @@ class _MoveRecorder:
         if self._state_space is not None:
             state_fields["state"] = state_fields["next_state"] = space_fields(self._state_space, codec=codec)
         fields: dict[str, Any] = {} if in_turns else dict(state_fields)
-        self._blank_moves: dict[Any, _Move] = {}
+        self._blank_moves: dict[Any, _Move] = {}  # By agent. Their zeros fill in whatever a move lacks.
         for agent, name in self._names.items():
             obs = space_fields(env.observation_space(agent), codec=codec)
             move = transition_fields(obs, space_fields(env.action_space(agent)))
@@ -61,8 +61,9 @@ class _MoveRecorder:
                 move |= {"turns": Field((), "int64"), **state_fields}
             for key, field in move.items():
                 fields.setdefault(key, {})[name] = field
-            self._blank_moves[agent] = nest((path, own.form.zero()) for path, own in flatten(move).items())
-        # An agent that joins clears its flag, and its observations begin in the middle of the episode.
+            self._blank_moves[agent] = nest((path, leaf.form.zero()) for path, leaf in flatten(move).items())
+        # An absent agent has an end flag set, so an episode ends only when all agents have one. Jumps are
+        # allowed, because the observations of an agent that joins begin in the middle of the episode.
         set_semantics(task, TaskSemantics(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
         self.writer = task.writer()
@@ -107,7 +108,7 @@ class ParallelRecord(BaseParallelWrapper):
     """A wrapper that stores every step of a parallel environment. A reset in mid-episode ends that episode.
 
     Args:
-        env: The environment. Its `possible_agents` must list all that can come.
+        env: The environment. Its `possible_agents` must list every agent that may take part.
         task: A local or sharded task. One without fields gets those of the environment's spaces.
         state: Store `state` and `next_state` too, if the environment has a `state_space`.
         codec: Compresses the images.
@@ -134,8 +135,8 @@ class ParallelRecord(BaseParallelWrapper):
     def step(self, actions: dict[Any, Any]) -> Any:
         if self._obs is None:
             raise ArgumentError("call reset before step, and after a step that failed")
-        if idle := self._obs.keys() - actions.keys():
-            raise ArgumentError(f"agent {idle.pop()!r:.60} is in env.agents, and has no action")
+        if without_action := self._obs.keys() - actions.keys():
+            raise ArgumentError(f"agent {without_action.pop()!r:.60} is in env.agents, and has no action")
         recorder = self._recorder
         moves = {
             agent: {"obs": obs, "actions": recorder.copy_action(agent, actions[agent]), "active": True}
@@ -176,7 +177,7 @@ class TurnRecord(BaseWrapper):
     moves have their outcomes. A reset in mid-episode truncates the agents' last moves.
 
     Args:
-        env: The environment. Its `possible_agents` must list all that can come.
+        env: The environment. Its `possible_agents` must list every agent that may take part.
         task: A local or sharded task. One without fields gets those of the environment's spaces.
         state: Store each move's `state` and `next_state` too, if the environment has a `state_space`.
         codec: Compresses the images.
@@ -204,6 +205,7 @@ class TurnRecord(BaseWrapper):
         return obs
 
     def _observe_once(self, agent: Any) -> None:
+        """Put the agent's observation into `_observed`, unless it is there already."""
         if agent not in self._observed:
             self.observe(agent)
 
@@ -263,7 +265,7 @@ class TurnRecord(BaseWrapper):
         """Store the rows that can get no further move."""
         for agent in self._pending.keys() - set(self.env.agents):
             self._complete_move(agent, is_last=True)
-        # An agent that has yet to move will do so in the first row that is not written.
+        # An agent without a pending move may yet move in the first unwritten row, so that row must wait.
         if all(agent in self._pending for agent in self.env.agents):
             self._write_rows(stop=min(self._pending.values(), default=None))
 

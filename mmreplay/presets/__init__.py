@@ -1,10 +1,11 @@
 """Durable versions of five replay buffers that are common in research code.
 
 Each takes the buffer's directory, `path`, as its first argument, and resumes the steps that are stored there.
-Each has a method `close()`, and its mmreplay buffer as `.buffer`.
+Each has a method `close()`, and keeps its mmreplay buffer in the attribute `buffer`.
 
 Arrays are float32 unless a call says otherwise. Sampling from an empty or unknown task raises an error.
-`load` reads the whole file into memory and runs no code from it. If it refuses the file, nothing changes.
+A preset's `load` reads the whole file into memory and runs no code from it. If it refuses the file, nothing
+changes.
 """
 
 from typing import TYPE_CHECKING, Any

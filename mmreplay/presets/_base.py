@@ -1,4 +1,4 @@
-"""The base class of the presets, and what else they share."""
+"""What the presets have in common."""
 
 import os
 from typing import Any, Self
@@ -17,7 +17,11 @@ def float_fields(**shapes: int | tuple[int, ...]) -> dict[str, mr.Field]:
 
 
 class Preset:
-    """The owner of one buffer. It pickles as its path and settings, so another process can use it too."""
+    """The base class of the presets. A preset opens one `Buffer`, and closes it at the end of a `with` block.
+
+    A preset can be pickled for another process. It needs no code for that, because `Buffer` pickles as its
+    path and mode, without the steps.
+    """
 
     def __init__(self, path: Location, seed: int | None = None) -> None:
         self.buffer = mr.open(path, seed=seed)

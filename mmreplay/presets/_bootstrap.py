@@ -12,7 +12,7 @@ from mmreplay.presets._base import Array, Location, Preset
 from mmreplay.types import Selection
 
 _TASK = "steps"
-_DEFAULT_DIMS = (10, 4)
+_DEFAULT_DIMS = (10, 4)  # The constructor's defaults for `state_dim` and `action_dim`.
 _MASK_WIDTH = 4
 _MASK_CHANCE = 0.8
 # The names that a file has for the arrays, in the order in which `sample` returns them.
@@ -31,7 +31,8 @@ class BootstrapReplayBuffer(Preset):
     Each entry of a mask is 1 with a chance of 0.8. A mask has 4 entries, unless `load` chose another width.
 
     A file for `load` holds a dict with `observations`, `next_observations`, `actions`, `rewards` and
-    `terminals`. It may also have `bootstrap_mask`, `data_policy_mean` and `data_policy_logvar`.
+    `terminals`. It may also have `bootstrap_mask`, `data_policy_mean` and `data_policy_logvar`. The last two
+    describe the data policy, which is the policy that collected the steps.
 
     Args:
         path: The buffer's directory. The steps that are stored there are resumed.
@@ -55,13 +56,13 @@ class BootstrapReplayBuffer(Preset):
         self._random = np.random.default_rng(seed)
         # The last selection of the steps that have a data policy, and the (task id, stop) that it is for.
         self._with_policy: tuple[tuple[int, int], Selection] | None = None
-        # `load` decides on the mask's width, so that is no reason to refuse a stored task.
+        # A stored task is opened without `fields`, because `load` may have given its masks another width.
         fields = None if _TASK in self.buffer else _by_field_name(_fields(*self._dims, _MASK_WIDTH))
         stored = self.buffer.task(_TASK, capacity=capacity, fields=fields).fields
-        found = stored["obs"].shape + stored["actions"].shape
-        if self._dims not in (_DEFAULT_DIMS, found):
+        task_dims = stored["obs"].shape + stored["actions"].shape
+        if self._dims not in (_DEFAULT_DIMS, task_dims):
             raise mr.errors.ArgumentError(
-                f"state_dim and action_dim are {self._dims}, but {path} stores {found}; use another path"
+                f"state_dim and action_dim are {self._dims}, but {path} stores {task_dims}; use another path"
             )
 
     def __len__(self) -> int:
@@ -101,7 +102,7 @@ class BootstrapReplayBuffer(Preset):
         return tuple(batch[_STORED_AS[name]] for name in _STEP + _POLICY)
 
     def save(self, filename: Location) -> None:
-        """Write the steps for `load`: as a `.npy` if `filename` ends so, and else as a gzipped pickle."""
+        """Write the steps for `load`: as a `.npy` if `filename` has that suffix, else as a gzipped pickle."""
         steps = self.buffer[_TASK].read()
         arrays = {name: steps[key] for name, key in _STORED_AS.items() if key in steps}
         save_arrays(arrays, filename, format="npy" if str(filename).endswith(".npy") else "pickle")
@@ -135,7 +136,7 @@ class BootstrapReplayBuffer(Preset):
     def _read_file(
         self, filename: Location, new_width: int | None
     ) -> tuple[dict[str, mr.Field], dict[str, Array]]:
-        """Return the fields that a file needs and its checked arrays, both by the file's names.
+        """Return the fields that a file needs and its checked arrays, both keyed by the names in the file.
 
         New masks are drawn if the file has none, or if a `new_width` is given.
         """
@@ -168,6 +169,7 @@ def _count_steps_with_policy(rows: dict[str, Array]) -> int:
 
 
 def _fields(state_dim: int, action_dim: int, mask_width: int) -> dict[str, mr.Field]:
+    """Return the fields that every step has, keyed by their names in a file."""
     sizes = (state_dim, state_dim, action_dim, 1, 1, mask_width)
     return {name: mr.Field(size, "float32") for name, size in zip(_STEP, sizes, strict=True)}
 

@@ -18,7 +18,13 @@ class Episode:
     def append(
         self, obs: ArrayLike, a: ArrayLike, next_obs: ArrayLike, r: ArrayLike, t: ArrayLike, env: ArrayLike
     ) -> None:
-        """Copy one step. `obs`, `a`, `next_obs`, `r`, `t` and `env` each have a leading axis of 1."""
+        """Copy one step. Each argument has a leading axis of size 1.
+
+        Args:
+            obs, a, next_obs, r: The observation, the action, the next observation and the reward.
+            t: Whether the step is terminal.
+            env: The environment's parameters.
+        """
         self._steps.append([np.array(value, np.float32, ndmin=1) for value in (obs, a, next_obs, r, t, env)])
 
     def __len__(self) -> int:
@@ -33,6 +39,8 @@ class Episode:
 
 class EnvironmentsReplayBuffer(Preset):
     """A buffer for meta-learning, with a task "env-<position>" for each environment.
+
+    An environment's position is its index in `env_params`.
 
     Args:
         path: The buffer's directory. The steps that are stored there are resumed.

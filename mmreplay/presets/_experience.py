@@ -14,7 +14,7 @@ _STEP = ("obs", "actions", "action_embeddings", "next_obs", "rewards", "dones")
 
 
 class Experience(Preset):
-    """A buffer for transfer between tasks, with a task "task-<id>" for each.
+    """A buffer for transfer between tasks, which keeps each in an mmreplay task named "task-<id>".
 
     Args:
         path: The buffer's directory. The steps that are stored there are resumed.
@@ -83,7 +83,7 @@ class Experience(Preset):
         Each trajectory is padded or cut to `seq_len + 1` steps.
         """
         task = self._task(task_id)
-        # A new pass gives every trajectory once before it repeats one.
+        # A new `Shuffled` gives every trajectory once before it repeats one. The repeats are dropped below.
         batch = task.sample(
             min(n, len(task)), view=self._trajectory, pick=mr.Shuffled(), fields=["obs", "actions"]
         )
@@ -106,8 +106,9 @@ class Experience(Preset):
 
 
 def _state_dims_by_id(state_dims: Sequence[int] | Mapping[int, int], task_ids: list[int]) -> dict[int, int]:
-    known = state_dims if isinstance(state_dims, Mapping) else range(len(state_dims))
-    if all(task_id in known for task_id in task_ids):
+    """Return each task's state size by its id, from either form of `state_dims` that `Experience` takes."""
+    valid_ids = state_dims if isinstance(state_dims, Mapping) else range(len(state_dims))
+    if all(task_id in valid_ids for task_id in task_ids):
         return {task_id: state_dims[task_id] for task_id in task_ids}
     if isinstance(state_dims, Mapping) or len(state_dims) != len(task_ids):
         raise mr.errors.ArgumentError(

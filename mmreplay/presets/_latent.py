@@ -18,7 +18,7 @@ class LatentReplayBuffer(Preset):
         real_size, latent_size: The most steps to keep in each pool.
         obs_dim, action_dim: The sizes of an observation and an action.
         immutable: Refuse `add_samples`.
-        load_from: A file to fill the real pool from, if that has never had a step.
+        load_from: A file to fill the real pool from, if that pool has never had a step.
         silent: Print nothing.
         seed: Makes the samples repeatable.
     """
@@ -100,7 +100,7 @@ class LatentReplayBuffer(Preset):
         If the file is refused, nothing changes.
         """
         rows = checked_rows(load_arrays(location, self._fields), self._fields, location)
-        newest = slice(-(self._real.capacity or 0), None)
+        newest = slice(-(self._real.capacity or 0), None)  # Without a capacity, this takes all rows.
         self._real.clear()
         self._real.end_episode()
         self._real.extend({name: array[newest] for name, array in rows.items()})

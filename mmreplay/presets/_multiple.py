@@ -20,8 +20,8 @@ class MultipleReplayBuffer(Preset):
         observation_space, action_space, device, handle_timeout_termination: As for Stable-Baselines3's
             `ReplayBuffer`.
         n_task: The number of tasks.
-        optimize_memory_usage: Store each observation once, as images always are. That loses nothing, so
-            you may combine it with `handle_timeout_termination`.
+        optimize_memory_usage: Store each observation only once, which is always done for images. No
+            `next_obs` is lost by it, so you may combine it with `handle_timeout_termination`.
         seed: Makes the samples repeatable.
     """
 

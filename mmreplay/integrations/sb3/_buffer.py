@@ -64,7 +64,9 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         sync_every: As for `mmreplay.open`.
     """
 
-    _was_reset = False  # The default is on the class, since pickles of releases 1 and 2 lack the attribute.
+    # Whether `reset` has been called, which lets a trained model go on with an empty buffer. The default is
+    # on the class, since pickles of releases 1 and 2 lack the attribute.
+    _was_reset = False
 
     def __init__(
         self,
@@ -122,7 +124,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             opened[0].close()
 
     def _open(self, buffer: Buffer | None = None) -> tuple[Buffer, Task]:
-        """Return the buffer and the task, which the first call opens. A given `buffer` is open already."""
+        """Return the buffer and the task. The first call opens them, and uses `buffer` if one is given."""
         if self._opened is None:
             if buffer is None:
                 buffer = open(self.path, sync_every=self._sync_every)
@@ -134,10 +136,10 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         name, wanted = self._task_name, self._capacity
         stored = buffer[name].capacity if name in buffer else wanted
         if stored is None or stored > wanted:
-            found = "has no capacity" if stored is None else f"was made with buffer_size={stored}"
+            conflict = "has no capacity" if stored is None else f"was made with buffer_size={stored}"
             alternative = "" if stored is None else f"; to keep all, pass buffer_size={stored}"
             raise ArgumentError(
-                f"buffer_size is {wanted}, and task {name!r} at {self.path} {found}. To keep only its "
+                f"buffer_size is {wanted}, and task {name!r} at {self.path} {conflict}. To keep only its "
                 f"newest {wanted} steps, run mmreplay.open({self.path!r})[{name!r}].resize({wanted}) once"
                 f"{alternative}"
             )
@@ -179,7 +181,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     @property
     def handle_timeout_termination(self) -> bool:
-        """Whether a timeout is sampled as no ending."""
+        """Whether a step that ended by a timeout is sampled with `dones` at 0."""
         return self._converter.handle_timeout_termination
 
     @handle_timeout_termination.setter
@@ -217,12 +219,12 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
-        """The observations. Like the other arrays, it acts as the stock buffer's, but reads from the disk."""
+        """The observations. This array and the others act as the stock buffer's, but read from the disk."""
         return self._ring_arrays("obs")
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
-        """The next observations. Unlike the stock buffer, it has them with `optimize_memory_usage` too."""
+        """The next observations. Unlike the stock buffer's, they exist with `optimize_memory_usage` too."""
         return self._ring_arrays("next_obs")
 
     @property
@@ -243,6 +245,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         """
 
         def assign(row: Any, value: Any) -> bool:
+            """Carry out `dones[newest row] = True`. Return False for any other assignment."""
             size = self.buffer_size
             is_row = isinstance(row, (int, np.integer)) and -size <= row < size
             if not is_row or row % size != (self.pos - 1) % size or not np.all(value):
@@ -320,14 +323,18 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         writer = self._store(self._converter.steps(obs, next_obs, action, reward, done, infos))
-        # The stock buffer's windows also stop at a time limit that came without `done`.
+        # The stock buffer's n-step windows also stop at a time limit that came without `done`.
         if self.n_steps > 1 and isinstance(infos, (list, tuple)):
             at_limit = [bool(info.get("TimeLimit.truncated")) for info in infos]
             if any(at_limit):
                 writer.end_episode(at_limit)
 
     def _store(self, steps: dict[str, Any]) -> Writer:
-        """Add a step of each environment, and return the writer. Before the first, check the model."""
+        """Add a step of each environment, and return the writer.
+
+        The first call makes the writer, and so does one with another number of environments. Before that, it
+        checks that the calling model, if there is one, fits this buffer.
+        """
         count = len(steps["rewards"])
         if self._writer is None or self._writer.num_envs != count:
             model = _calling_model(self)
@@ -344,8 +351,9 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         return self.task.writer(count, cut_on_jump=True)
 
     def _require_earlier_steps(self, model: OffPolicyAlgorithm | None, count: int) -> None:
-        """Refuse to go on with a run whose steps are missing, unless `reset` has said that none is wanted."""
-        # SB3 counts its updates nowhere else.
+        """Refuse to resume a run whose stored steps are missing, unless `reset` has been called."""
+        # A new model has counted only the `count` steps that it is adding now. Stable-Baselines3 has no
+        # public count of its updates.
         trained = model is not None and (model.num_timesteps > count or model._n_updates > 0)  # noqa: SLF001
         if (trained or self._steps_when_saved) and not self._was_reset and self._stored_range()[1] == 0:
             raise NotFoundError(
@@ -357,14 +365,14 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             )
 
     def _require_same_returns(self, model: OffPolicyAlgorithm) -> None:
-        """Refuse a model whose `n_steps` or `gamma` is needed here, and has not arrived.
+        """Refuse n-step returns for which this buffer was not given the model's `n_steps` or `gamma`.
 
         Stable-Baselines3 passes those two only to its own buffers.
         """
-        lacks_steps = model.n_steps > 1 and self.n_steps == 1
+        lacks_n_steps = model.n_steps > 1 and self.n_steps == 1
         has_gamma = self.gamma == model.gamma or "gamma" in model.replay_buffer_kwargs
-        if lacks_steps or (self.n_steps > 1 and not has_gamma):
-            wanted = {"n_steps": model.n_steps if lacks_steps else self.n_steps, "gamma": model.gamma}
+        if lacks_n_steps or (self.n_steps > 1 and not has_gamma):
+            wanted = {"n_steps": model.n_steps if lacks_n_steps else self.n_steps, "gamma": model.gamma}
             raise ArgumentError(
                 f"the model has n_steps={model.n_steps} and gamma={model.gamma}, which do not reach its "
                 f"buffer: that has n_steps={self.n_steps} and gamma={self.gamma}. Add {wanted} to "
@@ -381,7 +389,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             if not count:
                 raise EmptyError(f"there is no step in task {self._task_name!r} at {self.path} to sample")
             try:
-                if internal.current_step_set(self.task) is not None:  # Some are discarded.
+                if internal.current_step_set(self.task) is not None:  # Some steps are discarded.
                     ids = internal.ids_at(self.task, np.random.randint(0, count, batch_size))
                 else:
                     ids = self._draw_ids(start, stop, batch_size)
@@ -403,6 +411,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         positions = np.random.randint(0, size // width, count)
         if width > 1:
             positions = positions * width + np.random.randint(0, width, count)
+        # In a ring that has wrapped, a position holds the step whose id equals it, modulo the ring's size.
         return start + (positions - start) % size if start else positions
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> Any:
@@ -426,7 +435,8 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
         task, converter = self.task, self._converter
         if self.n_steps == 1:
             return converter.samples(task.read(ids), env)
-        # The view NStep would sum the rewards before they are normalised, and leave out the newest steps.
+        # The view NStep cannot serve here. It would sum the rewards before they are normalised, and leave out
+        # the newest steps.
         windows = task.read(ids, view=Sequence(self.n_steps, pad=True), fields="rewards")
         mask, rewards = windows["mask"], windows["rewards"].reshape(-1, self.n_steps)
         if env is not None:
@@ -440,6 +450,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
 
 
 def _require_unchanged(name: str, value: Any, wanted: Any) -> None:
+    """Refuse an assignment to `full` or `pos`, unless it assigns the value that they have already."""
     if wanted != value:
         raise ArgumentError(
             f"{name} follows from the stored steps, and is {value}; fill the buffer with add or extend, and "

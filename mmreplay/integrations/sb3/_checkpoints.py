@@ -26,7 +26,7 @@ _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
 
 # While a checkpoint is made, the buffer has a task of this name. Its rows hold the pickled model.
 _TASK = "model checkpoint"
-_ROW_BYTES = 4096
+_ROW_BYTES = 4096  # The last row is padded with zeros, which `pickle.loads` ignores.
 _SNAPSHOT = re.compile(r"checkpoint-(\d{6,})\.zarr", re.ASCII)
 
 
@@ -62,13 +62,15 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         self.stopping = False
 
     def stop(self, *_: object) -> None:
-        """Have `learn` save and return at its next step, until `stopping` is cleared.
+        """Have `learn` save and return at its next step.
 
-        It ignores its arguments, `_`, so that it may serve as a signal handler.
+        Every later `learn` does the same, until you set `stopping` to False. The method ignores its
+        arguments, `_`, so that it may serve as a signal handler.
         """
         self.stopping = True
 
     def _on_training_start(self) -> None:
+        """Check `dest`, and refuse a directory that has the snapshots of another buffer."""
         self._require_right_spelling()
         uid = internal.uid_of(self._buffer())  # This also refuses a model that has a stock buffer.
         if not self._is_url:
@@ -84,7 +86,7 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
     def _require_right_spelling(self) -> None:
         """Refuse a folder of backups that is given as a path, and one of snapshots that is given as a URL.
 
-        It would seem to hold no checkpoint, and the run would start anew.
+        Such a folder would seem to hold no checkpoint, and the run would start anew.
         """
         folder = self._dest.removeprefix("file://")
         if not self._is_url and os.path.isdir(os.path.join(folder, "manifests")):
@@ -96,7 +98,7 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         return not self.stopping
 
     def _on_rollout_start(self) -> None:
-        # In `_on_step`, the model has counted a step that the buffer does not have yet.
+        # Saving in `_on_step` would be wrong: there the model has counted a step that the buffer still lacks.
         if self.model.num_timesteps - self._saved_at >= self._every:
             self._save()
 
@@ -113,6 +115,7 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         return replay.buffer
 
     def _save(self) -> None:
+        """Put the model into the buffer as a task, take a snapshot or a backup, and drop that task again."""
         buffer = self._buffer()
         model = io.BytesIO()
         self.model.save(model)
@@ -134,6 +137,7 @@ class Checkpoints(BaseCallback, metaclass=PicklesByPublicName):
         self._saved_at = self.model.num_timesteps
 
     def _snapshot(self, buffer: Buffer) -> None:
+        """Take the next snapshot, and delete all but the newest `keep`."""
         numbers = self._snapshot_numbers()
         numbers.append(max(numbers, default=0) + 1)
         buffer.snapshot(self._snapshot_path(numbers[-1]))

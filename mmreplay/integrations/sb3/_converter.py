@@ -23,7 +23,7 @@ from mmreplay.errors import ArgumentError
 from mmreplay.integrations._spaces import space_fields, transition_fields
 from mmreplay.integrations.torch import to_tensors
 
-_MAX_FRAMES = 32
+_MAX_FRAMES = 32  # An image that would be split into more frames than this is deduplicated whole.
 
 
 class Converter(metaclass=PicklesByPublicName):
@@ -32,8 +32,8 @@ class Converter(metaclass=PicklesByPublicName):
     Args:
         observation_space, action_space: The spaces of one environment.
         device: Where the tensors go.
-        handle_timeout_termination: Whether a timeout is sampled as no ending. It is always stored as a
-            truncation.
+        handle_timeout_termination: Whether a step that ended by a timeout is sampled with `dones` at 0. A
+            timeout is always stored as a truncation.
     """
 
     def __init__(
@@ -103,8 +103,8 @@ class Converter(metaclass=PicklesByPublicName):
         count = len(ended)
         timeouts = np.zeros(count, bool)
         if infos and ended.any():
-            each = [infos] if isinstance(infos, Mapping) else infos
-            timeouts = ended & np.array([info.get("TimeLimit.truncated", False) for info in each], bool)
+            by_env = [infos] if isinstance(infos, Mapping) else infos
+            timeouts = ended & np.array([info.get("TimeLimit.truncated", False) for info in by_env], bool)
         return {
             "obs": _as_rows("obs", obs, self.obs_shape, count),
             "actions": _as_rows("action", action, self._actions.shape, count),
@@ -152,7 +152,7 @@ class Converter(metaclass=PicklesByPublicName):
         return samples_class(**self.tensor(arrays))
 
     def tensor(self, value: Array | dict[str, Array]) -> Any:
-        """Return the array `value` as a tensor on the device. On the CPU the two share their memory."""
+        """Return an array, or a dict of arrays, as tensors on the device. On the CPU, nothing is copied."""
         return to_tensors({"": value}, self.device)[""]
 
 
@@ -182,10 +182,11 @@ def _obs_field(space: spaces.Space[Any], dedupe: bool, codec: Any) -> Field:
         raise ArgumentError(f"Stable-Baselines3 does not take nested spaces such as {space}")
     if not field.dedupe or len(shape) < 3:
         return replace(field, shape=shape, dedupe=field.dedupe or dedupe)
-    # A space does not say whether it is a stack. Taking each channel for a frame is right either way.
-    if len(shape) > 3 or shape[0] <= shape[-1]:
+    # A space does not say whether it is a stack of frames, so its shape is used to guess. A wrong guess
+    # costs only space: the values are stored exactly either way.
+    if len(shape) > 3 or shape[0] <= shape[-1]:  # The frames or the channels come first.
         axis, frames = 0, shape[0]
-    elif shape[-1] % 3:
+    elif shape[-1] % 3:  # The channels come last, and cannot be RGB, so each counts as a frame.
         axis, frames = -1, shape[-1]
     else:  # The channels come last, and may be those of RGB frames.
         axis, frames = -1, shape[-1] // 3

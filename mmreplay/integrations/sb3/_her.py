@@ -118,6 +118,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         self._store(steps)
 
     def _new_writer(self, count: int) -> Writer:
+        """Return a writer. If it can, it continues the episodes that were open at the last pickling."""
         left_at, self._left_at = self._left_at, None
         if left_at is not None:
             # This fails if the task has gone on without this buffer, or if it is another task.
@@ -142,7 +143,8 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
             raise ArgumentError("the rewards for other goals come from an environment; call set_env first")
         if not self.size():
             raise _NoEpisodeError(_NO_EPISODE)
-        real = batch_size - int(self.her_ratio * batch_size)  # The first rows, which keep their goals.
+        # The first `real` rows keep their goals. The others get new goals, and rewards to match.
+        real = batch_size - int(self.her_ratio * batch_size)
         if self._ended is None:
             self._ended = self.task.select(episodes=True)
         batch, goals = internal.run_on_steps(self._ended, partial(self._draw_with_goals, batch_size, real))
@@ -165,10 +167,10 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[ov
         if step_set is None or not step_set.step_count.included:
             raise _NoEpisodeError(_NO_EPISODE)
         size = step_set.step_count.included
-        # Draw as the stock buffer does. It counts the steps from row 0 of its ring, which has the id `top`.
+        # Draw as the stock buffer does. It counts the steps from row 0 of its ring, whose id is `origin`.
         # It gives new goals to the steps that it draws first, and puts those at the end of the batch.
-        top = max(stop - stop % (self.buffer_size * self.n_envs), start)
-        positions = (np.random.randint(0, size, count) + step_set.count(start, top)) % size
+        origin = max(stop - stop % (self.buffer_size * self.n_envs), start)
+        positions = (np.random.randint(0, size, count) + step_set.count(start, origin)) % size
         ids = step_set.at(np.roll(positions, real), start, stop)
         strategy = self.goal_selection_strategy.name.lower()
         goal_ids = goal_steps(steps.links, ids[real:], strategy, np.random.randint)
@@ -191,7 +193,7 @@ def _to_json(value: Any, name: str, depth: int) -> Any:
         return value
     if isinstance(value, Mapping) and depth < _MAX_INFO_DEPTH:
         pairs = [
-            [_to_json(each, f"{name}[{item[0]!r}]", depth + 1) for each in item] for item in value.items()
+            [_to_json(part, f"{name}[{item[0]!r}]", depth + 1) for part in item] for item in value.items()
         ]
         return {"dict": pairs}
     if isinstance(value, (list, tuple)) and depth < _MAX_INFO_DEPTH:
@@ -204,6 +206,7 @@ def _to_json(value: Any, name: str, depth: int) -> Any:
 
 
 def _from_json(tagged: dict[str, Any]) -> Any:
+    """Undo `_to_json` for one JSON object. This is the `object_hook` of `json.loads`."""
     ((kind, content),) = tagged.items()
     if kind == "array":
         dtype, shape, values = content

@@ -17,7 +17,7 @@ from mmreplay.errors import ArgumentError
 from mmreplay.integrations.sb3._buffer import DiskReplayBuffer
 from mmreplay.integrations.sb3._her import DiskHerReplayBuffer
 
-_LEAST_PRIORITY = 1e-6
+_LEAST_PRIORITY = 1e-6  # It is added to each TD error, so that a step with no error can still be drawn.
 
 
 class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
@@ -38,7 +38,7 @@ class PrioritizedDQN(DQN, metaclass=PicklesByPublicName):
     ) -> None:
         self.alpha = real_number("alpha", alpha, 0, MAX_ALPHA)
         self.beta = real_number("beta", beta, 0, 1)
-        # DQN is not given `n_steps`, because it would warn that they do not reach the buffer.
+        # DQN is not given `n_steps`, because it would warn that a custom buffer does not get the value.
         self._return_steps = n_steps
         super().__init__(*arguments, **options)
 

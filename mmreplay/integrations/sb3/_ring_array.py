@@ -47,7 +47,7 @@ class RingArray(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         key = key if isinstance(key, tuple) else (key,)
         if not _begins_with_positions(key):
-            return self[:][key]
+            return self[:][key]  # Read all rows, and leave such a key to NumPy.
         size, envs = self.shape[:2]
         rows, columns = np.broadcast_arrays(_cached_arange(size)[:, None], np.arange(envs))
         positions = np.asarray(rows[key[:2]] * envs + columns[key[:2]])
@@ -70,7 +70,7 @@ class RingArray(NDArrayOperatorsMixin):
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(target, RingArray) for target in written):
             raise ArgumentTypeError(_READ_ONLY)
-        arrays = (each[:] if isinstance(each, RingArray) else each for each in inputs)
+        arrays = (value[:] if isinstance(value, RingArray) else value for value in inputs)
         return getattr(function, method)(*arrays, **options)
 
     def __getattr__(self, name: str) -> Any:
@@ -91,9 +91,9 @@ def _cached_arange(size: int) -> Ids:
 
 def _begins_with_positions(key: tuple[Any, ...]) -> bool:
     """Return whether the key's first two parts choose the positions, and the rest can be applied later."""
-    lead = [np.asarray(part) for part in key[:2] if not isinstance(part, slice)]
-    if any(part.dtype.kind not in "iub" or (part.dtype == bool and part.ndim != 1) for part in lead):
+    leading = [np.asarray(part) for part in key[:2] if not isinstance(part, slice)]
+    if any(part.dtype.kind not in "iub" or (part.dtype == bool and part.ndim != 1) for part in leading):
         return False
     # After an index array, NumPy treats an integer as one too, and that may reorder the axes.
-    basic = (slice,) if any(part.ndim for part in lead) else (slice, int, np.integer)
-    return all(part is Ellipsis or isinstance(part, basic) for part in key[2:])
+    allowed_later = (slice,) if any(part.ndim for part in leading) else (slice, int, np.integer)
+    return all(part is Ellipsis or isinstance(part, allowed_later) for part in key[2:])

@@ -27,7 +27,7 @@ from mmreplay.integrations.torch._on_device import OnDevice, source_on_device, u
 from mmreplay.integrations.torch._shared_pass import SharedEpochs
 from mmreplay.integrations.torch._transfer import as_device, to_tensors
 
-_MOST_WORKERS = 4096
+_MOST_WORKERS = 4096  # The rows of `_next_epochs`, which is made before the number of workers is known.
 
 
 def _current_rank(default: int) -> int:
@@ -45,9 +45,9 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
     Each distributed rank and each worker draws its own batches. A worker's batches follow from PyTorch's seed
     and the rank. Without workers, they follow from the buffer's random state and the rank.
 
-    With `Shuffled`, the workers of a loader begin one pass in each epoch, and share it. No step comes twice
-    in it, even if steps are added, evicted or discarded meanwhile. Without workers, `Shuffled()` goes on from
-    where it is.
+    With `Shuffled`, the workers of a loader begin one pass over the steps in each epoch, and share it. No
+    step comes twice in a pass, even if steps are added, evicted or discarded meanwhile. Without workers,
+    `Shuffled()` goes on from where it is.
 
     With a seed in `Shuffled`, each epoch begins a pass, and its batches follow from that seed, the rank, the
     epoch's number and the stored steps, with any number of workers. `set_epoch` then resumes it.
@@ -94,7 +94,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
         self._seeded_in: int | None = None  # The process id of the worker that has seeded the source.
         self._iterations = 0  # How many iterations this copy has begun, if it is a worker's.
         # With a seeded `Shuffled`, this has a row for each worker: its next epoch, and how many batches of
-        # that are done. It is in shared memory, since each worker has a copy of the dataset.
+        # that epoch are done. It is in shared memory, since each worker has a copy of the dataset.
         self._next_epochs: torch.Tensor | None = None
         if isinstance(pick, Shuffled):
             self._shared_epochs = SharedEpochs()
@@ -159,10 +159,15 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
         return batches if isinstance(source, OnDevice) else (to_tensors(batch) for batch in batches)
 
     def _batch_numbers(self, first: int, stride: int) -> range:
+        """Return every `stride`-th batch number from `first` to the end of the epoch."""
         return range(first, MAX_ID if self._length is None else self._length, stride)
 
     def _batches_of_pass(self, source: Source, seed: list[int], worker: Any, done: int) -> Iterator[Batch]:
-        """Return this process's batches of a new pass, which follows from `seed`, less the first `done`."""
+        """Return this process's batches of a new pass, which follows from `seed`.
+
+        The first `done` batches are left out. They are only rehearsed, which means that their steps are drawn
+        but no field is read.
+        """
         given, fields = self._options["pick"], self._options["fields"]
         key = int(seeded_random(seed).integers(0, MAX_ID, 1)[0])
         pick = Shuffled(key, given.rank, given.world_size)
@@ -183,7 +188,7 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
 
         if worker is None or worker.num_workers == 1:
             return read_alone()
-        # All workers of one iteration over a loader arrive at the same name for it.
+        # All workers of one iteration over a loader compute the same name, and so join the same epoch.
         name = (key, done, worker.seed - worker.id, worker.num_workers, self._iterations)
         serial = self._shared_epochs.join(name, worker.id, pick)
         return (

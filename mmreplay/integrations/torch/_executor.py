@@ -1,7 +1,8 @@
 """Executes a batch's plans on a device.
 
 Everything that the device lacks goes there in one `TransferBatch`: whole values, frames, and the indices of
-rows in a mirror. Each stored field takes one of these routes:
+rows in a mirror. A mirror is a copy of a task's steps on the device (see `_mirror.py`). Each stored field
+takes one of these routes:
 
 - Whole: The host gathers the values, and sends them. Mutable fields always go this way.
 - Variable length: The host gathers and pads ragged values, and sends them. Text stays on the host.
@@ -49,7 +50,7 @@ _INDEX_DTYPE = np.dtype(np.int64)
 _TaskRows = tuple[FieldRows, Ids, int | Ids]
 """What one task gives to some arrays of a batch: (the fields, the steps' ids, their rows in the batch).
 
-As in a `PlacedPlan`, the rows are either listed or given by the first of a run.
+As in a `PlacedPlan`, the rows are either an array, or an integer that is the first of consecutive rows.
 """
 _Output = tuple[Path, Array] | tuple[None, list[_TaskRows]]
 """Either (path, an array that the host has computed), or (None, the tasks' rows of some stored fields)."""
@@ -87,7 +88,9 @@ class FrameLookup:
     shape: Shape
     dtype: Dtype
     stack: int
-    runs: int  # In a stack, a frame lies in this many runs of elements, interleaved with the other frames.
+    # In a stack, a frame lies in this many contiguous runs, interleaved with the other frames. That is the
+    # product of the axes before `stack_axis`.
+    runs: int
     frames: Frames = field(compare=False)
 
     def unpack(self, frames: torch.Tensor, leading: Shape) -> Sequence[torch.Tensor]:
@@ -102,12 +105,13 @@ class FrameLookup:
 class FieldRoutes:
     """Sorts some fields of one task by their routes: into `lookups`, `whole` and `variable_length`.
 
-    With `resident=None` there are no lookups at all, so even deduplicated fields are sent whole.
+    `resident` says which fields are mirrored. With False, only large deduplicated fields get lookups, and
+    their frames are sent. With None there are no lookups at all, so even those fields are sent whole.
     """
 
     def __init__(self, rows: FieldRows, resident: Resident | None) -> None:
         self.lookups = [] if resident is None else _plan_lookups(rows, resident)
-        self.needs_mirror = any(isinstance(each, TableLookup) or each.in_mirror for each in self.lookups)
+        self.needs_mirror = any(isinstance(item, TableLookup) or item.in_mirror for item in self.lookups)
         looked_up = {path for lookup in self.lookups for path in lookup.paths}
         sent = [path for path in rows.fields if path not in looked_up]
         whole = tuple(path for path in sent if rows.fields[path].form.has_fixed_shape)
@@ -116,6 +120,7 @@ class FieldRoutes:
 
 
 def _plan_lookups(rows: FieldRows, resident: Resident) -> list[TableLookup | FrameLookup]:
+    """Return a lookup for each mirrored table that has some of the fields, and each field kept as frames."""
     steps, fields = rows.steps, rows.fields
     layout = mirror_layout(steps, resident)
     lookups: list[TableLookup | FrameLookup] = []
@@ -123,11 +128,11 @@ def _plan_lookups(rows: FieldRows, resident: Resident) -> list[TableLookup | Fra
         if paths := [path for path in fields if path in table.offsets]:
             columns = [(table.offsets[path], fields[path].shape, fields[path].dtype) for path in paths]
             lookups.append(TableLookup(number, table.row_bytes, paths, columns))
-    for path, own in fields.items():
+    for path, spec in fields.items():
         if frames := wide_frames(steps, path):
-            runs = prod(own.shape[: own.stack_axis])
+            runs = prod(spec.shape[: spec.stack_axis])
             in_mirror = path in layout.pools.get(frames.pool, ())
-            lookups.append(FrameLookup([path], in_mirror, own.shape, own.dtype, own.stack, runs, frames))
+            lookups.append(FrameLookup([path], in_mirror, spec.shape, spec.dtype, spec.stack, runs, frames))
     return lookups
 
 
@@ -164,7 +169,8 @@ class DeviceExecutor:
         return self._make_batch(outputs, leading=None)
 
     def assemble(self, parts: Iterable[PlacedPlan], leading: tuple[int, ...]) -> Batch:
-        # In the batch's order. A computed array is listed by its path, and has no rows.
+        # `stored` lists the batch's outputs in order. Stored fields have their tasks' rows there. A computed
+        # array has an empty list under its path, which only keeps its place.
         stored: dict[Any, list[_TaskRows]] = {}
         computed: list[PlacedPlan] = []
         for plan, batch_rows in parts:
@@ -188,7 +194,7 @@ class DeviceExecutor:
         return mirrors or self._mirrors.setdefault(lineage, MirrorCache(self._device, self._resident))
 
     def _make_batch(self, outputs: list[_Output], leading: Shape | None) -> Batch:
-        """Make a batch from the mirrors if it can, and else send all of it.
+        """Make a batch from the mirrors if that is possible, and else send all of it.
 
         `leading` is the batch's leading axes. It is None for a single plan, whose ids have them already.
         """
@@ -211,12 +217,13 @@ class DeviceExecutor:
                 for rows, ids, _ in tasks:
                     steps = rows.steps
                     lowest, highest = id_range(ids)
-                    known = needed.get(steps, (lowest, highest))
-                    needed[steps] = min(lowest, known[0]), max(highest, known[1])
+                    so_far = needed.get(steps, (lowest, highest))
+                    needed[steps] = min(lowest, so_far[0]), max(highest, so_far[1])
         if any(steps.is_retired for steps in needed):
             return None
         used = {steps: mirrors.mirror_of(steps) for steps in needed}
         for steps, (lowest, highest) in needed.items():
+            # The range is empty if the task gives the batch nothing but padding.
             if not (lowest < highest and used[steps].cover(steps, lowest, highest)):
                 return None
         return _DeviceBatchBuilder(self._device, leading, used).build(outputs, routes)
@@ -228,7 +235,7 @@ def _choose_routes(tasks: Any, resident: Resident) -> list[FieldRoutes]:
     if len(tasks) == 1:
         return [_routes_for(first, resident)]
     step_count = sum(ids.size for _, ids, _ in tasks)
-    size_bytes = step_count * sum(own.row_bytes for own in first.fields.values())
+    size_bytes = step_count * sum(spec.row_bytes for spec in first.fields.values())
     has_same_dtypes = all(rows.dtypes == first.dtypes for rows, _, _ in tasks)
     if has_same_dtypes and len(tasks) <= max(_FEW_TASKS, size_bytes // _BYTES_PER_TASK):
         routes = [_routes_for(rows, resident) for rows, _, _ in tasks]
@@ -238,7 +245,10 @@ def _choose_routes(tasks: Any, resident: Resident) -> list[FieldRoutes]:
 
 
 class _SentFrames:
-    """The frames that a batch needs from one pool that is not mirrored. Each distinct frame is sent once."""
+    """The frames that a batch needs from one pool that is not mirrored. Each distinct frame is sent once.
+
+    A pool is the frames that some deduplicated fields share, such as `obs` and `next_obs`.
+    """
 
     number: int  # The number in the transfer of the table of frames, once that is reserved.
 
@@ -247,7 +257,7 @@ class _SentFrames:
         self._references: list[Ids] = []
 
     def request(self, transfer: TransferBatch, references: Ids) -> int:
-        """Ask for some frames. Return the number in the transfer of their indices into the table."""
+        """Ask for some frames. Their rows in the table go into the transfer; return that array's number."""
         first = sum(map(len, self._references))
         self._references.append(references)
 
@@ -257,7 +267,7 @@ class _SentFrames:
         return transfer.reserve_internal((len(references),), _INDEX_DTYPE, fill)
 
     def reserve_table(self, transfer: TransferBatch) -> None:
-        """Have the distinct frames sent. Call it after the last `request`."""
+        """Add the distinct frames to the transfer. Call this after the last `request`."""
         lookup = self._lookup
         distinct, self._rows = np.unique(np.concatenate(self._references), return_inverse=True)
         frame_bytes = prod(lookup.shape) * lookup.dtype.itemsize // lookup.stack
@@ -277,7 +287,9 @@ class _DeviceBatchBuilder:
         # the array itself for text, or None for a field that is looked up.
         self._numbers: dict[Path, Any] = {}
         self._sent_frames: dict[tuple[Steps, str], _SentFrames] = {}  # By task and pool.
-        self._lookups: list[tuple[Any, ...]] = []  # See `_add_fields`.
+        # Each entry is (a lookup, the group that its fields go under, their leading axes, each task's result
+        # from `_add_indices` for that lookup, the result of `_add_row_order`).
+        self._lookups: list[tuple[Any, ...]] = []
 
     def build(self, outputs: list[Any], routes: list[Any]) -> Batch:
         """Return the batch. For each output that is not a computed array, `routes` has its tasks' routes."""
@@ -303,14 +315,14 @@ class _DeviceBatchBuilder:
         return nest(tensors.items())
 
     def _add_values(self, path: Path, values: Any) -> None:
-        """Have values sent that the host has already: an array, or the dict of a padded ragged field."""
+        """Add an array that the host has already to the transfer, or the dict of a padded ragged field."""
         if isinstance(values, dict):
             self._numbers[path] = {key: self._transfer.add(array) for key, array in values.items()}
         else:  # Text stays on the host.
             self._numbers[path] = values if values.dtype.kind == "T" else self._transfer.add(values)
 
     def _add_fields(self, tasks: list[_TaskRows], routes: list[FieldRoutes]) -> None:
-        """Have some stored fields sent, or note their lookups. The first task's routes stand for all."""
+        """Add stored fields to the transfer, or note their lookups. The first task's routes stand for all."""
         rows, ids, _ = tasks[0]
         first_routes = routes[0]
         shape = ids.shape if self._leading is None else self._leading + ids.shape[1:]
@@ -318,15 +330,15 @@ class _DeviceBatchBuilder:
         for path in rows.fields:
             self._numbers[group + path] = None
         if fields := first_routes.whole.fields:
-            specs = [(shape + own.shape, own.dtype) for own in fields.values()]
+            specs = [(shape + spec.shape, spec.dtype) for spec in fields.values()]
             first = self._transfer.reserve(specs, partial(_gather, tasks, [each.whole for each in routes]))
             for number, path in enumerate(fields, first):
                 self._numbers[group + path] = number
         if fields := first_routes.variable_length.fields:
-            unpadded = [own.form.empty(shape) for own in fields.values()]
+            unpadded = [spec.form.empty(shape) for spec in fields.values()]
             _gather(tasks, [each.variable_length for each in routes], unpadded)
-            for (path, own), values in zip(fields.items(), unpadded, strict=True):
-                self._add_values(group + path, own.form.to_batch(values))
+            for (path, spec), values in zip(fields.items(), unpadded, strict=True):
+                self._add_values(group + path, spec.form.to_batch(values))
         if first_routes.lookups:
             order = self._add_row_order(tasks) if len(tasks) > 1 else None
             tables_by_task = [
@@ -337,7 +349,7 @@ class _DeviceBatchBuilder:
                 self._lookups.append((lookup, group, shape, tables, order))
 
     def _add_row_order(self, tasks: list[_TaskRows]) -> int | None:
-        """Have the permutation sent that takes the tasks' rows, laid end to end, to the batch's order.
+        """Add to the transfer the permutation that puts the tasks' concatenated rows into the batch's order.
 
         Returns its number in the transfer, or None if the rows are in that order already.
         """
@@ -350,7 +362,7 @@ class _DeviceBatchBuilder:
         return None if (order == in_order).all() else self._transfer.add(order, for_user=False)
 
     def _add_indices(self, steps: Steps, ids: Ids, routes: FieldRoutes) -> list[tuple[Any, int]]:
-        """Have the indices sent that one task's lookups need.
+        """Add to the transfer the indices that one task's lookups need.
 
         Returns, for each lookup, (its table, the number in the transfer of the indices into that). The table
         is a tensor of the mirror, or a `_SentFrames`.
@@ -381,7 +393,7 @@ def _resolve_number(number: Any, sent: Sequence[torch.Tensor]) -> Any:
     """Return the tensor for a number in the transfer, or tensors for a dict of them. Other values stay."""
     if type(number) is int:
         return sent[number]
-    return {key: sent[own] for key, own in number.items()} if isinstance(number, dict) else number
+    return {key: sent[part] for key, part in number.items()} if isinstance(number, dict) else number
 
 
 def _gather(tasks: Sequence[_TaskRows], fields: Sequence[FieldRows], arrays: list[Array]) -> None:

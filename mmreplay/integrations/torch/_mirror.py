@@ -28,10 +28,10 @@ from mmreplay.integrations.torch._transfer import TORCH_DTYPES, TransferBatch, w
 
 _T = TypeVar("_T")
 
-# A field whose values have at least this size gets a table to itself. If it is deduplicated, it is
-# sent and mirrored as frames.
+# A field is wide if a value has at least this many bytes, and else narrow. A wide field gets a table to
+# itself. If it is deduplicated, it is sent and mirrored as frames.
 WIDE_BYTES = 1024
-_ROW_ALIGNMENT = 16
+_ROW_ALIGNMENT = 16  # The size of the widest dtype, complex128, so that a row can be viewed as any dtype.
 # The room for frames, until a task turns out to need more. An episode's first step has a few extra frames.
 _FRAMES_PER_STEP = 1.125
 _LEAST_ROWS = 1024  # The mirror of a task without a capacity has at least this many rows to spare.
@@ -73,15 +73,15 @@ def mirror_layout(steps: Steps, resident: Resident) -> MirrorLayout:
         named = {path for prefix in resident if prefix != ("ids",) for path in steps.paths_under(prefix)}
     layout = MirrorLayout(tables=[], pools={})
     narrow = []
-    for path, own in steps.fields.items():
-        if path not in named or own.mutable or not own.form.has_fixed_shape:
+    for path, field in steps.fields.items():
+        if path not in named or field.mutable or not field.form.has_fixed_shape:
             continue
-        if own.row_bytes < WIDE_BYTES:
+        if field.row_bytes < WIDE_BYTES:
             narrow.append(path)
         elif frames := steps.frames(path):
             layout.pools.setdefault(frames.pool, {})[path] = frames
         else:
-            layout.tables.append(TableLayout({path: 0}, own.row_bytes))
+            layout.tables.append(TableLayout({path: 0}, field.row_bytes))
     offsets, size = {}, 0
     # The widest dtypes come first, so that each field is aligned.
     for path in sorted(narrow, key=lambda path: (-steps.fields[path].dtype.itemsize, path)):
@@ -110,7 +110,7 @@ class _DeviceRing:
     def _reserve_rows(
         self, transfer: TransferBatch, first: int, count: int, fill: Callable[[Array], None]
     ) -> StoreSent:
-        """Have `count` rows sent, which `fill` writes. They go into the ring from row `first % size` on."""
+        """Reserve `count` rows in the transfer, which `fill` writes. They are for row `first % size` on."""
         number = transfer.reserve_internal((count, self.table.shape[1]), self._word, fill)
 
         def store(sent: Sequence[torch.Tensor]) -> None:
@@ -132,7 +132,7 @@ class RowRing(_DeviceRing):
         self._gatherer = steps.gatherer(tuple(layout.offsets))
 
     def load(self, transfer: TransferBatch, ids: Ids) -> StoreSent:
-        """Have the steps with those consecutive ids sent."""
+        """Add the steps with those consecutive ids to the transfer, and return what stores them."""
 
         def fill(rows: Array) -> None:
             arrays = [np.empty((len(ids), *field.shape), field.dtype) for _, field in self._columns]
@@ -146,7 +146,7 @@ class RowRing(_DeviceRing):
 
 
 class FrameRingFull(Exception):
-    """The steps have more frames than their ring was made for. It says how many to allow for each step."""
+    """The steps have more frames than their ring was made for. `frames_per_step` is the room to allow."""
 
     def __init__(self, pool: str, frames_per_step: float) -> None:
         self.pool = pool
@@ -169,11 +169,13 @@ class FrameRing(_DeviceRing):
         first_path, self._frames = next(iter(fields.items()))
         field = steps.fields[first_path]
         self._stack = field.stack
+        # One step stores at most `lanes` frames, so this leaves room for the frames of two more steps.
         size = int(step_count * frames_per_step) + 2 * self._frames.lanes
         super().__init__(size, field.row_bytes // field.stack)
         self._next_serial = 0
         self._needed_from = 0  # No step in the mirror needs a lower serial number.
-        # The loaded frames that later steps may use too: their sorted numbers, above their serial numbers.
+        # The loaded frames that later steps may use too. Row 0 has the task's numbers for them, sorted, and
+        # row 1 has their serial numbers.
         self._recent: Ids = np.empty((2, 0), np.int64)
 
     def allocate(self, device: torch.device) -> None:
@@ -188,24 +190,25 @@ class FrameRing(_DeviceRing):
         return rows.ravel()
 
     def load(self, transfer: TransferBatch, ids: Ids, start: int) -> StoreSent:
-        """Have the frames sent that the steps with those consecutive ids need, and that the ring lacks.
+        """Add to the transfer the frames that the steps with those consecutive ids need and the ring lacks.
 
         Afterwards the mirror will hold the steps from `start` to the last of the ids.
         """
         references = np.stack([frames.references(ids) for frames in self._fields.values()], axis=1)
         numbers, inverse = np.unique(references.ravel(), return_inverse=True)
+        # Keep only the recent frames that these steps can refer to, and that the ring has not overwritten.
         in_reach = self._recent[0] >= (ids[0] - self._frames.reach) * self._frames.lanes
         in_ring = self._recent[1] >= self._next_serial - self.size
         recent = self._recent[:, in_reach & in_ring]
         # A search may end past the last of the recent frames, so a value is appended for it to find.
-        found = recent[0].searchsorted(numbers)
-        is_new = np.append(recent[0], -1)[found] != numbers
+        positions = recent[0].searchsorted(numbers)
+        is_new = np.append(recent[0], -1)[positions] != numbers
         new_numbers = numbers[is_new]
         first_serial = self._next_serial
-        serials = np.where(is_new, first_serial + is_new.cumsum() - 1, np.append(recent[1], 0)[found])
+        serials = np.where(is_new, first_serial + is_new.cumsum() - 1, np.append(recent[1], 0)[positions])
         self._next_serial += len(new_numbers)
         self._require_room(int(serials.min()), start, int(ids[0]), int(ids[-1]) + 1)
-        self._recent = np.insert(recent, found[is_new], [new_numbers, serials[is_new]], axis=1)
+        self._recent = np.insert(recent, positions[is_new], [new_numbers, serials[is_new]], axis=1)
         self._serials[ids % self._step_count] = serials[inverse].reshape(references.shape)
         fill = partial(self._frames.gather, new_numbers)
         return self._reserve_rows(transfer, first_serial, len(new_numbers), fill)
@@ -226,7 +229,8 @@ class FrameRing(_DeviceRing):
         after_wrap = self._serials[: max(end - self._step_count, 0)]
         self._needed_from = min(int(kept.min(initial=lowest_serial)) for kept in (before_wrap, after_wrap))
         used = self._next_serial - self._needed_from
-        # Some room must be left, or every load would look at all steps again.
+        # A sixteenth must be left, or every load would look at all steps again. The new ring gets a quarter
+        # more than is used now.
         if used > self.size - self.size // 16:
             raise FrameRingFull(self._frames.pool, 1.25 * used / (stop - start))
 
@@ -242,7 +246,7 @@ class Mirror:
 
     def _allocate(self, steps: Steps) -> None:
         """Replace the tables with empty ones. The old ones are freed first, so their memory can be reused."""
-        # The task's revision that the tables are of. It is None while they are invalid.
+        # The task's `revision` when the tables were made. It is None while they are invalid.
         self._revision: int | None = None
         self.rows: list[RowRing] = []
         self.frames: dict[str, FrameRing] = {}
@@ -262,12 +266,13 @@ class Mirror:
             # On the CPU a huge allocation may succeed, since the system promises more memory than it has.
             if needed > (system.memory_bytes() if self._device.type == "cpu" else 2**62):
                 raise MemoryError
+            # A tensor that is made in inference mode could not be written to outside it.
             with torch.inference_mode(False):
                 for ring in rings:
                     ring.allocate(self._device)
         except (RuntimeError, MemoryError) as error:
             for ring in rings:
-                vars(ring).pop("table", None)  # The traceback would keep them.
+                vars(ring).pop("table", None)  # The traceback would keep the table's memory in use.
             cause = f" ({error!s:.200})" if error.args else ""
             raise ArgumentError(
                 f"a mirror of {size:,} steps of task {steps.name!r} needs {needed:,} bytes, and "
@@ -290,7 +295,7 @@ class Mirror:
             if self._revision != steps.revision or not fits:
                 self._allocate(steps)
             first = min(start, lowest)
-            if self.stop < first:  # All that it holds is evicted.
+            if self.stop < first:  # Every step that the mirror holds is evicted.
                 self.start = self.stop = first
             stop = min(stop, lowest + self.size)  # Newer steps would take the rows of the batch's oldest.
             if lowest < self.start or stop < highest:
@@ -333,7 +338,7 @@ class MirrorCache:
         self._is_busy = False
         self._is_cuda = device.type == "cuda"
         self._last_stream: Any = None  # The CUDA stream of the previous caller.
-        self._uses = 0  # Since the last call of `_drop_retired`.
+        self._uses = 0  # The calls of `use` since the last `_drop_retired`.
 
     def use(self, function: Callable[..., _T], *arguments: Any) -> _T | None:
         """Return `function(*arguments)`, which has the mirrors to itself and may call `mirror_of`.
@@ -346,7 +351,8 @@ class MirrorCache:
             try:
                 self._is_busy = True
                 self._uses += 1
-                if self._uses > 8 * len(self._mirrors):  # This is so seldom that it costs next to nothing.
+                # `_drop_retired` looks at every mirror, so it runs less often the more mirrors there are.
+                if self._uses > 8 * len(self._mirrors):
                     self._drop_retired()
                 if self._is_cuda:
                     self._follow_last_stream()

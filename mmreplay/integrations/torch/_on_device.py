@@ -1,8 +1,8 @@
 """`OnDevice`, which wraps a source so that its batches arrive as tensors on a device.
 
 For CUDA, batches are prefetched on a stream of their own. Work on two streams runs in no fixed order unless
-one waits for the other. And PyTorch reuses a freed tensor's memory without regard to other streams than the
-one that made it, unless `record_stream` has named them. On any other device, calls take effect in order.
+one waits for the other. Also, PyTorch may reuse a freed tensor's memory while another stream still reads it,
+unless `record_stream` has named that stream. On any other device, calls take effect in order.
 """
 
 from collections.abc import Callable, Iterable
@@ -60,10 +60,10 @@ class OnDevice(SourceWrapper):
 
     - A mirror takes the task's capacity times a step's size, decoded. Deduplicated fields take about one
       frame a step, and more with short episodes. Without a capacity it takes up to one and a half times the
-      stored steps. What does not fit is an `ArgumentError` with the bytes needed: when the `OnDevice` is made
-      if its task has fields, and else at the first batch.
-    - The first batch fills the mirror from the disk. So does the first after a kill, a change of fields or
-      capacity, or the mirror's growth.
+      stored steps. If the mirror does not fit, an `ArgumentError` says how many bytes it needs. The error
+      comes when the `OnDevice` is made if its task has fields, and else at the first batch.
+    - The first batch fills the mirror from the disk. So does the first after a restart of the process, a
+      change of fields or capacity, or the mirror's growth.
     - Mutable fields are never mirrored, since nothing tells which rows another process has changed. They
       travel with each batch.
     - Ragged values are never mirrored either, and text stays on the host.
@@ -76,7 +76,7 @@ class OnDevice(SourceWrapper):
     - `batches` draws ahead only for the CPU and CUDA. Other devices, such as MPS, are used only from the
       caller's thread.
 
-    Which calls it has depends on the source:
+    Which calls an `OnDevice` has depends on its source:
 
     - any: `sample` (without `out=`), `batches`, `update_priorities`, `source`, `device`
     - a task: `read`, `add`, `extend`, `end_episode`, `writer`, `update`, `fields`, `len`
@@ -91,7 +91,7 @@ class OnDevice(SourceWrapper):
         device: Such as "cuda" or "cuda:1".
         resident: With False, each batch is sent in one copy. With True, or the names of some fields, the
             device keeps a mirror of the stored steps, and only new steps and the plan are sent. Mutable
-            fields are always sent. Narrow fields from a mirror may not be contiguous: use `reshape`.
+            fields are always sent. Mirrored fields under 1 kB may not be contiguous: use `reshape`.
 
     Raises:
         ArgumentError: The device is not there, the mirror does not fit on it, or a sharded source is to

@@ -27,7 +27,9 @@ from mmreplay._util import system
 from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError
 
-_MOST_EPOCHS = 16  # Nothing tells when a loader is done with an epoch, so the least recently used one goes.
+# The file keeps this many epochs. Nothing tells when a loader is done with one, so the one that was least
+# recently used is dropped.
+_MOST_EPOCHS = 16
 
 _ReservedSteps = dict[PassName, Ids]
 """The steps that were picked for a batch from each pass, as a row of task ids above a row of slots."""
@@ -41,7 +43,7 @@ class _LoaderEpoch:
 
     name: tuple[int, ...]
     pick: Shuffled
-    workers: set[int] = field(default_factory=set)  # The ids of those that have joined it.
+    workers: set[int] = field(default_factory=set)  # The ids of the workers that have joined.
     picked: int = 0  # The number of batches whose steps have been picked.
     reserved: dict[int, _ReservedSteps] = field(default_factory=dict)  # By batch, until it is read.
 
@@ -77,7 +79,7 @@ class SharedEpochs:
             yield epochs
             with open(self._fd, "wb", closefd=False) as file:
                 file.seek(0)
-                pickle.dump(epochs, file)
+                pickle.dump(epochs, file)  # Any old bytes after the pickle's end are ignored.
         finally:
             system.unlock_for_process(self._fd)
 
@@ -87,13 +89,13 @@ class SharedEpochs:
         If there is no such epoch, or if the worker has joined it before, a new one begins with that `pick`.
         """
         with self._locked() as epochs:
-            known = {serial: pickle.loads(epochs[serial]) for serial in sorted(epochs)}
-            serial = max((serial for serial, epoch in known.items() if epoch.name == name), default=None)
-            if serial is None or worker in known[serial].workers:
-                serial = max(known, default=0) + 1
-                known[serial] = _LoaderEpoch(name, pick)
-            known[serial].workers.add(worker)
-            epochs[serial] = pickle.dumps(known[serial])
+            loaded = {serial: pickle.loads(epochs[serial]) for serial in sorted(epochs)}
+            serial = max((serial for serial, epoch in loaded.items() if epoch.name == name), default=None)
+            if serial is None or worker in loaded[serial].workers:
+                serial = max(loaded, default=0) + 1
+                loaded[serial] = _LoaderEpoch(name, pick)
+            loaded[serial].workers.add(worker)
+            epochs[serial] = pickle.dumps(loaded[serial])
             if len(epochs) > _MOST_EPOCHS:
                 del epochs[next(iter(epochs))]
         return serial

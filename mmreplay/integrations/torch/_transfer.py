@@ -18,8 +18,10 @@ from mmreplay._util.arrays import Array
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {np.dtype(n): getattr(torch, n) for n in _NAMES.split()}
 
-_ALIGNMENT = 64
-_MOST_PINNED_BYTES = 1 << 30  # PyTorch keeps pinned memory for good, and a read of a whole task is rare.
+_ALIGNMENT = 64  # Each array begins at a multiple of this many bytes in its block.
+# A larger block is not pinned. PyTorch never frees pinned memory, and such a block is rare: it comes from
+# reading a whole task, say.
+_MOST_PINNED_BYTES = 1 << 30
 _CPU = torch.device("cpu")
 
 Shape = tuple[int, ...]
@@ -99,7 +101,7 @@ class TransferBatch:
         self._fills: list[tuple[int, int, _Fill]] = []
 
     def add(self, array: Array, *, for_user: bool = True) -> int:
-        """Have an existing array sent, and return its number."""
+        """Add an existing array to what will be sent, and return its number."""
         number = len(self._specs)
         self._added.append((number, array))
         self._specs.append((array.shape, array.dtype, for_user))
@@ -167,8 +169,9 @@ def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = Non
     transfer = TransferBatch(target)
 
     def add_or_move(value: Any) -> int | torch.Tensor:
-        is_plain = type(value) is np.ndarray and value.dtype in TORCH_DTYPES
-        return transfer.add(value) if is_plain else _to_tensor(value, target)
+        """Return the value's number in the transfer, or else the value after sending it by itself."""
+        fits_block = type(value) is np.ndarray and value.dtype in TORCH_DTYPES
+        return transfer.add(value) if fits_block else _to_tensor(value, target)
 
     numbered = map_values(batch, add_or_move)
     sent = transfer.send()
@@ -176,7 +179,7 @@ def to_tensors(batch: Mapping[str, Any], device: torch.device | str | None = Non
 
 
 def as_device(device: Any, default: torch.device | str) -> torch.device:
-    """Return the device that the argument names, or the default for None or "". The number 0 names one."""
+    """Return the device that the argument names, or the default for None or "". The number 0 is a device."""
     return torch.device(default if device is None or device == "" else device)
 
 

@@ -48,7 +48,7 @@ def replay_buffer(
     device: torch.device | str | None = None,
     **options: Any,
 ) -> TensorDictReplayBuffer:
-    """Return a `TensorDictReplayBuffer` whose steps, cursor and priorities are a task's, so that it resumes.
+    """Return a `TensorDictReplayBuffer` that keeps its steps and priorities in a task, and so can resume.
 
     The task stores TorchRL's keys under these names:
 
@@ -60,8 +60,8 @@ def replay_buffer(
     - `"index"`, `"priority_weight"`: a batch's `ids` and `weights`
 
     So a task that was recorded or imported in another way can be sampled too. To deduplicate images, declare
-    the task's fields. Text is non-tensor data, and a ragged field has `"values"` and `"lengths"`; a declared
-    one also takes a nested tensor.
+    the task's fields. Text is sampled as non-tensor data, and a ragged field as `"values"` and `"lengths"`.
+    If you have declared a field as ragged, you may also add its values as a nested tensor.
 
     Args:
         task: A local or sharded task; a selection or a `Mix`, which cannot be added to; or an `OnDevice`.
@@ -98,7 +98,8 @@ def replay_buffer(
 def _refuse_if_set(name: str, value: Any) -> None:
     """Refuse an option that is not obeyed, unless it is one of TorchRL's and is off or at its default."""
     is_unset = name in _STOCK_OPTIONS and (value is False or value is _STOCK_OPTIONS[name].default)
-    if not is_unset and name != "delayed_init":  # A task allocates nothing before its first step anyway.
+    # Any `delayed_init` is accepted, since a task allocates nothing before its first step anyway.
+    if not is_unset and name != "delayed_init":
         instead = _INSTEAD.get(name, f"use view= and pick=, or one of {', '.join(_OPTIONS)}")
         raise ArgumentError(f"{name}= is not supported; {instead}")
 
@@ -151,10 +152,10 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
         Returns the previous sampler. Passing that back restores its view and pick.
         """
         ours = as_task_sampler(self.task, sampler)
-        before = super().set_sampler(ours)
+        previous = super().set_sampler(ours)
         self._writer.trajectory_keys = ours.slices.trajectory_keys if ours.slices else ()
-        self.set_rng(self._rng)
-        return before
+        self.set_rng(self._rng)  # This hands the buffer's generator on to the new sampler.
+        return previous
 
     def set_storage(self, storage: Any, collate_fn: Any = None) -> Any:
         raise ArgumentError(f"set_storage is not supported; {_INSTEAD['storage']}")
@@ -189,7 +190,7 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Set the priority of each step or window in a batch from its values under `priority_key`.
 
-        It gets the largest of them, unless a `PrioritizedSampler` has named another reduction.
+        The priority is the largest of those values, unless a `PrioritizedSampler` names another reduction.
         """
         priority = data.get(self.priority_key, None)
         if priority is None or not data.numel():

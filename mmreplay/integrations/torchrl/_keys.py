@@ -23,6 +23,7 @@ TRAJECTORY = ("collector", "traj_ids")  # The key under which a collector number
 # The fields for TorchRL's standard keys: for those at the root, and for the outcomes under "next".
 _FIELD_NAMES = {"observation": "obs", "action": "actions"}
 _OUTCOME_NAMES = {"reward": "rewards", "terminated": "terminals", "truncated": "truncations"}
+# The same two tables the other way round, from fields to keys.
 _KEYS = {name: key for key, name in _FIELD_NAMES.items()}
 _OUTCOME_KEYS = {name: key for key, name in _OUTCOME_NAMES.items()}
 # A key that would mean something else as a field's name is stored behind this prefix.
@@ -46,7 +47,8 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
             )
     (on_host,) = copy_to_host(given)
     leaves = {path: _to_array(path, value, tuple(data.shape)) for path, value in on_host.items()}
-    # Flags at the root tell how the step itself has ended only if there are no flags under "next".
+    # If there are no flags under "next", those at the root are taken to say how the step has ended. That is
+    # not done for an update, or for a task whose fields lack "terminals".
     may_end = fields is not None and (not fields or "terminals" in fields)
     if may_end and not any(key[0] == "next" and key[-1] in FLAGS for key in leaves):
         leaves |= {("next", flag): leaves[flag,] != 0 for flag in FLAGS if (flag,) in leaves}
@@ -60,7 +62,10 @@ def to_steps(data: TensorDictBase, fields: Mapping[str, Any] | None = None) -> d
 
 
 def _to_array(path: Path, value: Any, leading: tuple[int, ...]) -> Array:
-    """Return a value as an array. Text, encoded images and a nested tensor's rows give an object array."""
+    """Return a value as an array. Text, encoded images and a nested tensor's rows give an object array.
+
+    `leading` is the tensordict's batch shape, to which a single text or image is broadcast.
+    """
     if isinstance(value, torch.Tensor) and value.is_nested:
         return object_array([as_array(format_path(path), row) for row in value.unbind()])
     if isinstance(first_leaf(value), (str, bytes)):
@@ -92,7 +97,7 @@ def _to_key_path(path: Path) -> Path:
 
 
 def to_tensordict(batch: Batch, device: torch.device, view: View | None = None) -> TensorDict:
-    """Return a batch of tensors in the layout that TorchRL's losses read, shaped as its ids are."""
+    """Return a batch of tensors in the layout that TorchRL's losses read. Its shape is that of the ids."""
     ids = batch.pop("ids")
     groups = {name: batch.pop(name) for name in (view.groups if view else ())}
     leaves: dict[Path, torch.Tensor] = {}
@@ -120,7 +125,7 @@ def first_source(task: Any) -> Any:
     return next(iter(task.sources)) if isinstance(task, Mix) else task
 
 
-def require_plain_rewards(fields: Mapping[str, Any]) -> None:
+def refuse_agent_rewards(fields: Mapping[str, Any]) -> None:
     """Refuse a task with rewards inside a group of agents, which `NStep` would not sum."""
     for path in flatten(fields):
         if path[0].startswith("next_") and path[1:][-1:] == ("reward",):
@@ -144,7 +149,7 @@ def _add_done(leaves: dict[Path, torch.Tensor]) -> None:
         for absent in [key for key in keys if key not in leaves]:
             leaves[absent] = torch.zeros_like(next(leaves[key] for key in keys if key in leaves))
         terminated, truncated = (leaves[key] for key in keys)
-        if terminated.ndim == truncated.ndim:  # Unless a view gives only one of them several steps.
+        if terminated.ndim == truncated.ndim:  # They differ if a view gives only one of them several steps.
             leaves["next", "done", *owner] = terminated | truncated
 
 
@@ -162,5 +167,6 @@ def _steps_from_discounts(discounts: torch.Tensor, view: NStep) -> torch.Tensor:
     """
     if not 0 < view.gamma < 1:
         return torch.full_like(discounts, view.n, dtype=torch.int64)
+    # `gamma**n` may underflow to 0, which has no logarithm, so 1 then takes its place.
     powers = torch.where(discounts > 0, discounts, view.gamma**view.n or 1).log() / math.log(view.gamma)
     return powers.round().clip(1, view.n).long()

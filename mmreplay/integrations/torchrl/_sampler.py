@@ -34,7 +34,7 @@ from mmreplay._util.arrays import as_array, blocks, copy_to_host
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, EmptyError
 from mmreplay.integrations.torch import to_tensors
-from mmreplay.integrations.torchrl._keys import FLAGS, TRAJECTORY, first_source, require_plain_rewards
+from mmreplay.integrations.torchrl._keys import FLAGS, TRAJECTORY, first_source, refuse_agent_rewards
 
 # The samplers that a plain `TaskSampler` can stand for.
 _KNOWN = (stock.RandomSampler, stock.PrioritizedSampler, stock.SliceSampler, stock.PrioritizedSliceSampler)
@@ -47,6 +47,7 @@ _EQUIVALENTS = {
     "Staleness": "pick=mr.Recent(k)",
     "Group": "task.select(where)",
 }
+# The values of a `SliceSampler`'s `end_key` that can be obeyed, since they mean the task's own episode ends.
 _END_KEYS = (None, *FLAGS, *((flag,) for flag in FLAGS), *(("next", flag) for flag in FLAGS))
 
 _DrawRows = Callable[[int, Pick | None, FieldNames], Batch]
@@ -70,12 +71,15 @@ class TaskSampler(stock.Sampler):
         self.slices: SliceSampling | None = None
         self.least_priority = 1e-8  # TorchRL's default for `eps`, which is added to every priority.
         self._reduction = "max"
-        self._plain_task: Any = None  # The task, once `require_plain_rewards` has accepted its fields.
+        self._checked_task: Any = None  # The task, once `refuse_agent_rewards` has accepted its fields.
         self._given: Any = None  # The user's `PrioritizedSampler`, if this one stands for it.
         self._given_alpha: float | None = None
 
     def follow(self, given: stock.PrioritizedSampler) -> None:
-        """Take the settings of the user's sampler, on which they may still anneal beta and set priorities."""
+        """Take the settings of the user's sampler, and stay tied to it.
+
+        The user may still anneal its beta, and its `update_priority` is redirected to the task.
+        """
         private = vars(given)  # Two of its settings have no public attribute.
         _refuse(given, max_priority_within_buffer=(private["_max_priority_within_buffer"], "its default"))
         self.pick = Prioritized(float(given.beta))
@@ -95,6 +99,7 @@ class TaskSampler(stock.Sampler):
             self.task.prioritize(self._given_alpha)
 
     def _sync_with_given(self) -> None:
+        """Take over a new beta from the user's `PrioritizedSampler`, and refuse a new alpha."""
         if self._given is not None and self._given.beta != self._given_beta:
             self.beta = self._given_beta = self._given.beta
         if self._given is not None and float(self._given.alpha) != self._given_alpha:
@@ -133,10 +138,10 @@ class TaskSampler(stock.Sampler):
         else:
             seed = torch.randint(1 << 62, (), generator=generator, device=generator.device)
             random = seeded_random(int(seed))
-        if isinstance(view, NStep) and self._plain_task is not self.task:
+        if isinstance(view, NStep) and self._checked_task is not self.task:
             task_fields = first_source(self.task).fields
-            require_plain_rewards(task_fields)
-            self._plain_task = self.task if task_fields else None
+            refuse_agent_rewards(task_fields)
+            self._checked_task = self.task if task_fields else None
         if self.slices:
             batch_size, view = self.slices.windows_for(batch_size)
 
@@ -152,6 +157,7 @@ class TaskSampler(stock.Sampler):
             raise EmptyStorageError(f"Cannot sample from an empty storage: {error}", error.task) from None
 
     def _next_batch(self, batch_size: int, random: Random, draw: _DrawRows, fields: FieldNames) -> Batch:
+        """Make the batch with `draw`. A subclass overrides this to choose its own pick and count."""
         return draw(batch_size, self.pick, fields)
 
     def state_dict(self) -> dict[str, Any]:
@@ -192,8 +198,9 @@ class TaskSampler(stock.Sampler):
 
     def reduce_priorities(self, values: torch.Tensor) -> torch.Tensor:
         """Apply the sampler's reduction, such as "max" or "mean", over the last axis."""
-        found = getattr(values, self._reduction)(dim=-1)
-        result: torch.Tensor = found if isinstance(found, torch.Tensor) else found.values
+        reduced = getattr(values, self._reduction)(dim=-1)
+        # Some reductions, such as "max", return the indices too.
+        result: torch.Tensor = reduced if isinstance(reduced, torch.Tensor) else reduced.values
         return result
 
     def _empty(self) -> None:
@@ -239,7 +246,8 @@ class WithoutReplacementSampler(TaskSampler):
                 self._move_to(int(random.integers(0, 1 << 40, 1)[0]), size, left=size)
             if self._shuffled is None:
                 self._shuffled = Shuffled(self._seed)
-                # After a checkpoint is loaded, skip the steps that were drawn before it.
+                # After a checkpoint is loaded, skip the steps that were drawn before it. They are drawn in
+                # blocks and without fields, to bound the memory. `row_bytes` is a rough cost of one draw.
                 for first, last in blocks(self._left, size, row_bytes=64):
                     draw(last - first, self._shuffled, ())
             count = min(batch_size, self._left or batch_size)
@@ -248,8 +256,8 @@ class WithoutReplacementSampler(TaskSampler):
             if self._drops_last and self._left < batch_size:
                 self._left = 0
             self.ran_out = not self._left
-            coming = self._left or size
-            self._remaining_batches = coming // batch_size if self._drops_last else -(-coming // batch_size)
+            to_draw = self._left or size
+            self._remaining_batches = to_draw // batch_size if self._drops_last else -(-to_draw // batch_size)
             return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -276,11 +284,12 @@ class SliceSampling:
             strict_length=(not sampler.strict_length, "view=mr.Sequence(slice_len, pad=True)"),
             span=(any(sampler.span), "view=mr.Sequence(slice_len, pad=(before, after))"),
             fragmented=(sampler.fragmented, "a batch axis for the environments in extend"),
-            # A sampler that was given `ends=` or `trajectories=` shows that only in this way.
+            # A sampler that was given `ends=` or `trajectories=` is known only by its cache and lack of keys.
             ends=(sampler.cache_values and has_no_keys, '"done" or traj_key= in the data'),
             end_key=(any(key not in _END_KEYS for key in keys), '"done" or traj_key='),
         )
         has_default_end_key = sampler.end_keys is None and sampler.end_key == ("next", "done")
+        # The sampler has only one of these two. The other is None, and follows from the batch size.
         self._count, self._length = sampler.num_slices, sampler.slice_len
         # The first of these keys that the data has tells its trajectories apart. Without one, the flags do.
         self.trajectory_keys: tuple[Any, ...] = (TRAJECTORY, "episode") if has_default_end_key else ()
@@ -337,8 +346,8 @@ def as_task_sampler(task: Any, given: Any) -> TaskSampler:
     if kind is stock.SamplerWithoutReplacement:
         return WithoutReplacementSampler(task, given)
     if given is not None and kind not in _KNOWN:
-        ours = " and ".join(ours for word, ours in _EQUIVALENTS.items() if word in kind.__name__)
-        raise ArgumentError(f"a task cannot draw as a {kind.__name__} does; use {ours or 'view= and pick='}")
+        hint = " and ".join(text for word, text in _EQUIVALENTS.items() if word in kind.__name__)
+        raise ArgumentError(f"a task cannot draw as a {kind.__name__} does; use {hint or 'view= and pick='}")
     sampler = TaskSampler(task)
     if isinstance(given, stock.SliceSampler):
         sampler.slices = SliceSampling(given)

@@ -48,6 +48,7 @@ def _require_writable(task: Any) -> BaseTask:
 
 
 def _store_agent_groups(task: BaseTask, data: TensorDictBase) -> None:
+    """Record in the task's attrs which nested tensordicts of `data` have further batch axes."""
     keys = [(key,) if isinstance(key, str) else key for key in data.keys(include_nested=True)]
     groups = []
     for key in sorted(keys, key=len):
@@ -74,8 +75,9 @@ class TaskStorage(stock.Storage):
     def _ids_for(self, index: Any) -> Ids:
         """Return the ids of the steps that an index of TorchRL's means.
 
-        A slice or a negative number counts among the stored steps. A number below `len` is a position in a
-        ring, as in TorchRL's own storages, and any other is an id. The two agree where both could be meant.
+        A slice or a negative number indexes the stored steps as a list, oldest first. Any other number below
+        `len` is a position in a ring, as in TorchRL's own storages, and a larger one is an id. If a position
+        is also the id of a stored step, both mean that step.
         """
         if isinstance(index, slice):
             return internal.ids_at(self._require_local(), index)
@@ -170,7 +172,7 @@ class TaskWriter(stock.Writer):
     The last batch axis of `extend` is time. Any other batch axes, and all those of `add`, are environments.
     """
 
-    trajectory_keys: tuple[Any, ...] = ()
+    trajectory_keys: tuple[Any, ...] = ()  # The buffer sets these from its sampler. See `_cut_policy`.
 
     def __init__(self, task: Any) -> None:
         super().__init__()
