@@ -54,7 +54,7 @@ class FieldKind(StoredField):
     """
 
     # Whether the array's rows are the values themselves. The kernel then appends and gathers them alone.
-    is_raw: ClassVar[bool] = False
+    is_plain: ClassVar[bool] = False
     # Whether the kind takes and stores encoded values (see `_schema/conversion.py`). A step's checksum then
     # covers those. Otherwise it covers the values that `read` gives, which must be exactly those written.
     stores_encoded: ClassVar[bool] = False

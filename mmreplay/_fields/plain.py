@@ -15,7 +15,7 @@ class PlainField(FieldKind):
     """A field whose values lie in its array as they are."""
 
     feature = None
-    is_raw = True
+    is_plain = True
 
     @classmethod
     def accepts(cls, field: Field) -> bool:

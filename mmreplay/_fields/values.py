@@ -34,14 +34,14 @@ class FieldValues:
 
     Attributes:
         kinds: Each field, as an instance of its kind.
-        encoded: The paths of the fields that are not plain, and so must go through `encode`.
+        not_plain: The paths of the fields whose values must go through `encode` before an append.
         variable_length: The paths of the text and ragged fields.
         mutable: The mutable fields, if there are any.
     """
 
     def __init__(self, layout: Layout | None, columns: ColumnSet, task_id: int) -> None:
         self.kinds = cast(dict[Path, FieldKind], layout.stored if layout else {})
-        self.encoded = [path for path, kind in self.kinds.items() if not kind.is_raw]
+        self.not_plain = [path for path, kind in self.kinds.items() if not kind.is_plain]
         fields = layout.fields if layout else {}
         self.variable_length = [path for path, field in fields.items() if not field.form.has_fixed_shape]
         self.mutable = MutableValues(layout, columns, task_id) if layout and layout.mutable_fields else None
@@ -50,7 +50,7 @@ class FieldValues:
     def gatherer(self, paths: tuple[Path, ...]) -> "core.Gatherer | _MixedGatherer":
         """Return an object that copies these fields' values into batches."""
         kinds = [self.kinds[path] for path in paths]
-        if all(kind.is_raw for kind in kinds):
+        if all(kind.is_plain for kind in kinds):
             return _plain_gatherer(self._columns, kinds)
         return _MixedGatherer(self._columns, kinds)
 
@@ -115,7 +115,9 @@ class FieldValues:
         readable = np.ones(stop - start, bool)
         for path, kind in self.kinds.items():
             if kind.factor:  # Mutable fields have the factor 0.
-                values = self.read(path, start, stop) if kind.is_raw else self._salvage(path, start, readable)
+                values = (
+                    self.read(path, start, stop) if kind.is_plain else self._salvage(path, start, readable)
+                )
                 self.add_digests(digests, {path: values}, [path])
         return readable
 
@@ -158,9 +160,9 @@ class _MixedGatherer:
         self._columns, self._kinds = columns, kinds
         self._forms = [kind.field.form for kind in kinds]
         self._indices = {kind.path: index for index, kind in enumerate(kinds)}
-        self._plain_indices = [index for index, kind in enumerate(kinds) if kind.is_raw]
+        self._plain_indices = [index for index, kind in enumerate(kinds) if kind.is_plain]
         self._plain = _plain_gatherer(columns, [kinds[index] for index in self._plain_indices])
-        self._not_plain = list(_group_sharers(kind for kind in kinds if not kind.is_raw).values())
+        self._not_plain = list(_group_sharers(kind for kind in kinds if not kind.is_plain).values())
         self._fixed_shape = [sharers for sharers in self._not_plain if sharers[0].field.form.has_fixed_shape]
 
     def fill(self, batch: Batch, ids: Ids) -> None:

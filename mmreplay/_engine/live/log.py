@@ -430,6 +430,6 @@ def _appender_for(log: TaskLog, layout: Layout) -> core.Appender:
         cuts_at_jumps=bool(roles.cutting_successions()),
         mapped_from=reserved_bytes // 4 // row_bytes if starts_unmapped else 0,
         pack_count=sum(array.lanes > 0 for array in layout.arrays),
-        is_encoded=bool(log.values.encoded),
+        is_encoded=bool(log.values.not_plain),
         backlog_rows=(_LEAST_BACKLOG_BYTES // row_bytes + 1, _MOST_BACKLOG_BYTES // row_bytes + 1),
     )

@@ -61,7 +61,7 @@ class WriterStreams:
         """
         if log.appender is None:
             return -1
-        paths = log.values.encoded
+        paths = log.values.not_plain
         if not paths:
             return log.appender.append(
                 self.tails, nest(values.items()), count, envs, jumps, (), None, positions, identities
@@ -75,7 +75,7 @@ class WriterStreams:
         for path, crc in crcs.items():  # A field's factor is its weight. The kernel adds the plain fields.
             digests += crc * np.uint32(log.values.kinds[path].factor)
         fingerprints = log.jump_detector.fingerprints(values, stored, crcs)
-        rows = {path: array for path, array in values.items() if log.values.kinds[path].is_raw}
+        rows = {path: array for path, array in values.items() if log.values.kinds[path].is_plain}
         for encoding in encoded.values():
             rows |= encoding.rows
         packs = tuple(encoding.pack for encoding in encoded.values() if encoding.pack is not None)
