@@ -57,6 +57,17 @@ def test_equal_numbers_are_no_jump(buffer):
     assert windows(task, 3) == [[0, 1, 2]]
 
 
+@pytest.mark.parametrize("other", ["complex64", "complex128", "float32"])
+def test_complex_observations_are_compared_as_numbers(buffer, other):
+    fields = {"obs": mr.Field(2, "complex128"), "next_obs": mr.Field(2, other)}
+    obs = np.arange(12).reshape(6, 2) / 10 * (1 if other == "float32" else 1 + 2j)
+    given = obs[:5].astype(complex)
+    given[3, 1] += 1j  # This is the only jump.
+    task = buffer.task("a", fields=fields)
+    task.extend(obs=given, next_obs=obs[1:].astype(other))
+    assert windows(task) == [[0, 1], [1, 2], [3, 4]]
+
+
 def test_rows_of_several_environments_in_one_stream_are_refused(buffer):
     task, places = buffer.task("a"), 100 * np.arange(4)
     for step in range(10):

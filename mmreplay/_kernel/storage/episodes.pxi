@@ -112,25 +112,34 @@ cdef struct ObsColumns:
     Py_ssize_t next_obs
 
 
+cdef inline double part_at(Column column, const char *row, Py_ssize_t i, Py_ssize_t part) noexcept nogil:
+    """Return the real part of element `i` of a row, or its imaginary part if `part` is 1."""
+    if cnp.PyTypeNum_ISCOMPLEX(column.dtype.type_num):
+        return number_at(row, 2 * i + part, float_type_of(column.float_bytes), column.float_bytes)
+    return 0 if part else number_at(row, i, column.dtype.type_num, column.item_bytes)
+
+
 cdef bint have_same_numbers(Column one, const char *ones, Column other, const char *others) noexcept nogil:
     """Return whether two rows hold the same numbers. If their dtypes differ, allow for the narrower one's rounding."""
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, part
+    cdef bint is_complex = cnp.PyTypeNum_ISCOMPLEX(one.dtype.type_num) or cnp.PyTypeNum_ISCOMPLEX(other.dtype.type_num)
     cdef double a, b, tolerance = 0
     if one.dtype.type_num == other.dtype.type_num:
         if memcmp(ones, others, one.row_bytes) == 0:
             return True
-        if one.float_bytes != one.item_bytes:  # Unless they are real floats, other bytes count as other numbers.
+        if not one.float_bytes:  # Only floats can have other bytes for the same number.
             return False
     elif one.float_bytes == 2 or other.float_bytes == 2:
         tolerance = 1.0 / (1 << 10)  # The epsilon of float16.
     elif one.float_bytes == 4 or other.float_bytes == 4:
         tolerance = 1.0 / (1 << 23)  # The epsilon of float32.
-    for i in range(one.row_bytes // one.item_bytes):
-        a = number_at(ones, i, one.dtype.type_num, one.item_bytes)
-        b = number_at(others, i, other.dtype.type_num, other.item_bytes)
-        # Two NaNs count as the same. Adding 2**-14 allows for numbers too small for the narrower dtype's precision.
-        if a != b and (a == a or b == b) and not fabs(a - b) <= tolerance * (min(fabs(a), fabs(b)) + 1.0 / (1 << 14)):
-            return False
+    for part in range(2 if is_complex else 1):
+        for i in range(one.row_bytes // one.item_bytes):
+            a = part_at(one, ones, i, part)
+            b = part_at(other, others, i, part)
+            # Two NaNs count as the same. Adding 2**-14 allows for numbers too small for the narrower dtype's precision.
+            if a != b and (a == a or b == b) and not fabs(a - b) <= tolerance * (min(fabs(a), fabs(b)) + 1.0 / (1 << 14)):
+                return False
     return True
 
 
