@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -44,8 +45,12 @@ def task(buffer):
 
 
 def helpers():
-    threads = Path("/proc/self/task").iterdir()
-    return [int(each.name) for each in threads if (each / "comm").read_text() == "mmreplay-copy\n"]
+    found = []
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # Another kind of thread may just have ended.
+            if (thread / "comm").read_text() == "mmreplay-copy\n":
+                found.append(int(thread.name))
+    return found
 
 
 def in_a_child(function):
