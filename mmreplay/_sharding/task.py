@@ -337,7 +337,7 @@ class ShardedTask(ShardedSteps, BaseTask):
         """Raise an `ArgumentError`, since a sharded task has no consumers."""
         _refuse("consumer", "shards share no order, so record into a local task")
 
-    def extend_from(self, source: Any) -> NoReturn:
+    def extend_from(self, source: Any, *, only_new: bool = False) -> NoReturn:
         """Raise an `ArgumentError`, since a sharded task cannot be copied into."""
         _refuse("extend_from", "write the source's batches with extend")
 

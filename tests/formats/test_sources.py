@@ -14,7 +14,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies.steps import copier
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay.formats import export_data, import_data
+from mmreplay.formats import export_data, import_data, load_arrays
 from tests.cli.test_commands import run
 from tests.formats.data import steps, without
 from tests.helpers import assert_same, contents, die, extra, finish, start
@@ -232,3 +232,14 @@ def test_zarr_on_a_server_that_lists_nothing(web, path, version, is_consolidated
     done = import_data(f"{web.url}/runs.zarr", path, map={} if is_consolidated else {"odd": "odd"})
     assert ("usual names" in str(done.notes)) != is_consolidated
     assert_same(without(mr.open(path, "r")["runs"].read(), "ids"), arrays)
+
+
+def test_load_arrays_reads_a_scalar_of_an_hdf5_file(tmp_path):
+    with extra("h5py").File(tmp_path / "a.h5", "w") as file:
+        file.update(count=3, is_full=True, rows=[1, 2])
+    found = load_arrays(tmp_path / "a.h5", ["count", "is_full", "rows", "absent"])
+    assert {name: array.tolist() for name, array in found.items()} == {
+        "count": 3,
+        "is_full": True,
+        "rows": [1, 2],
+    }

@@ -166,7 +166,7 @@ def test_labels_discards_selections_and_splits(buffer):
         lambda: best.stats("x"),
         task.priorities,
         lambda: task.consumer("c"),
-        lambda: task.extend_from(task),
+        lambda: task.extend_from(task, only_new=True),
         lambda: mr.Mix({best: 1}),
     ):
         with pytest.raises(errors.ArgumentError, match=r"cannot be sharded|cannot draw from shards"):

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 import numpy as np
+from numpy import generic
 
 from mmreplay._util.arrays import Array
 from mmreplay._util.imports import needing
@@ -87,7 +88,7 @@ def load(location: Location, names: Iterable[str]) -> dict[str, Array]:
     """Read the named arrays whole. A name that the file lacks is left out."""
     with reading_as(location, "HDF5"), ExitStack() as closing:
         tree = open_tree(os.path.expanduser(location), closing)
-        return {name: tree[name][()] for name in names if isinstance(tree.get(name), h5py.Dataset)}
+        return {name: tree[name][()] for name in names if isinstance(tree.get(name), (h5py.Dataset, generic))}
 
 
 def save(location: Location, arrays: Mapping[str, Array]) -> None:
