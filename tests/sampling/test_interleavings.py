@@ -22,7 +22,7 @@ from mmreplay._engine.live.selector import SelectedSteps, Selector
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
 TRACED = [
-    *("_api/handles", "_api/selection", "_engine/query/ordering", "_engine/query/statistics"),
+    *("_api/handles", "_api/selection", "_engine/query/boundaries", "_engine/query/statistics"),
     *(f"_engine/live/{name}" for name in ("selector", "episodes", "log", "metadata_reader")),
     *(f"_sampling/{name}" for name in ("batches", "request", "task_group", "slots", "reading")),
     *(f"_sampling/picks/{name}" for name in ("pick", "independent", "prioritized")),
