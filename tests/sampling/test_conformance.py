@@ -208,7 +208,15 @@ def rows_of(batch, view, spread):
 def possible_rows(spread_as):
     """The rows that a view gives on one plain task. Other tests check those against the model."""
     plain = spread_as("task")
-    return cache(lambda view: set(rows_of(plain.source.sample(8000, view=view), view, plain)))
+
+    @cache
+    def rows(view):
+        first, second = (set(rows_of(plain.source.read(view=view), view, plain)) for _ in range(2))
+        if first == second:
+            return first
+        return set(rows_of(plain.source.sample(8000, view=view), view, plain))  # The view draws at random.
+
+    return rows
 
 
 @pytest.mark.parametrize("view", VIEWS, ids=str)

@@ -88,6 +88,7 @@ def test_batches_keep_the_users_names(buffer, obs, next_obs):
 
 
 @given(views)
+@pytest.mark.slow
 def test_a_view_gives_under_any_names_what_it_gives_under_the_standard_ones(tmp_path_factory, view):
     steps = {
         "obs": OBS,

@@ -12,6 +12,8 @@ import mmreplay as mr
 from mmreplay import errors
 from tests.helpers import assert_holds, numbered, numbered_fields, one
 
+pytestmark = pytest.mark.slow
+
 TOOLS = {
     "rsync": 'rsync -a "$0/" "$1"',
     "rsync --delete": 'rsync -aS --delete "$0/" "$1"',
