@@ -161,6 +161,7 @@ class Machine(test_machine.Machine):
             )
 
 
+@pytest.mark.slow
 def test_choosing_behaves_like_the_model(tiny_chunks, monkeypatch):
     monkeypatch.setattr(metadata_writer, "LEAST_BYTES_TO_REWRITE", 200)
     monkeypatch.setattr(runs, "SHORTEST_RUN", 1)

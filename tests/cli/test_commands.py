@@ -19,6 +19,7 @@ def run(*arguments, status=0):
     return result
 
 
+@pytest.mark.slow
 def test_the_main_job():
     """Record, kill, resume, and sample from another process all the while."""
     result = subprocess.run(
@@ -31,6 +32,7 @@ def test_the_main_job():
     assert "30000 in all" in result.stdout and "is intact" in result.stdout
 
 
+@pytest.mark.slow
 def test_steps_is_the_total(path):
     record = ["record", "CartPole-v1", path, "--num-envs", 4, "--capacity", 500, "--seed", 1, "--steps"]
     assert "301 steps recorded, 301 in all" in run(*record, 301).stdout
@@ -77,6 +79,7 @@ def test_verify_names_files_and_steps(buffer, path):
         (["frobnicate"], 2, "No such command"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_line(path, arguments, status, message):
     result = run(*(argument.format(path) for argument in arguments), status=status)
     assert result.stderr.startswith(f"mmreplay: error: {message}") and result.stderr.count("\n") == 1

@@ -185,6 +185,7 @@ def test_nothing_is_written_to_a_pack_that_was_cut(buffer, path):
         task.add(x="wrong")
 
 
+@pytest.mark.slow
 def test_large_values_are_gone_through_in_little_memory(buffer, path, tmp_path):
     task = buffer.task("a", fields={"x": TOKENS})
     for number in range(100):

@@ -80,6 +80,7 @@ def test_a_task_that_is_moved_in_brings_its_features(old):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_the_old_or_the_new(old, tmp_path, way):
     class Dying:
         def __init__(self, directory, left):

@@ -117,6 +117,7 @@ def test_hostile_files_get_an_error(tmp_path, name):
     assert ("nested too deep" in str(caught.value)) == (name == "nested arrays")
 
 
+@pytest.mark.slow
 def test_what_would_crash_the_c_unpickler():
     def main():
         assert len(loaded(b"})" + b"\x85" * 1_000_000 + b"Ns.")) == 1  # A deep tuple as a key.

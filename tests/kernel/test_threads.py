@@ -86,6 +86,7 @@ def test_any_number_gives_the_same_batch(path, buffer, monkeypatch, width, n, op
 
 
 @pytest.mark.parametrize("budget", [1, 10])
+@pytest.mark.slow
 def test_chunks_that_are_not_mapped(task, monkeypatch, budget):
     monkeypatch.setenv("MMREPLAY_NUM_THREADS", "3")
     wanted = task.read(ids := np.random.default_rng(0).integers(COUNT - 5, size=COUNT), view=mr.NStep(3, 0.5))

@@ -190,6 +190,7 @@ def check(path, buffer, source_name, call_name, intrusion):
         ("steps", "stats", "thread"),
     ],
 )
+@pytest.mark.slow
 def test_a_call_is_right_whoever_comes_in_at_any_line(path, buffer, source, call, intrusion):
     check(path, buffer, source, call, intrusion)
 

@@ -64,6 +64,7 @@ def handles(request, tmp_path_factory):
     st.sampled_from([1, 7, 64]),
     st.sampled_from([None, {}, {"a": 1, "b": 2}]),
 )
+@pytest.mark.slow
 def test_every_way_to_ask_gives_the_same_batch(handles, view, make_pick, seed, count, mix):
     def draw(buffer, **options):
         """The leaves in their order, and the random state afterwards."""

@@ -74,6 +74,7 @@ def test_the_forms_of_flags(buffer, terminals, truncations, ends, terminated):
 
 
 @given(st.data())
+@pytest.mark.slow
 def test_appending_and_reading_agree_on_the_rule(tmp_path_factory, data):
     owners = st.sampled_from([[()], [("a",)], [("a",), ("b",)], [("b",), ("__all__",)]])
     random, rows = np.random.default_rng(data.draw(st.integers(0, 9))), {}

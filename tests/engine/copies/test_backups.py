@@ -27,6 +27,7 @@ from tests.servers import Place
 
 @pytest.mark.parametrize("capacity", [None, 30_000])
 @pytest.mark.parametrize("options", [{}, {"codec": "zstd"}, {"dedupe": True}])
+@pytest.mark.slow
 def test_one_percent_more_steps_sends_little(buffer, tmp_path, capacity, options):
     task = buffer.task("a", capacity=capacity, fields={"obs": mr.Field(20, "float32", **options)})
     task.extend(noise(30_000, 0))

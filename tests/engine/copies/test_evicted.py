@@ -59,6 +59,7 @@ def stored_traces(kind, path, steps):
     ("kind", "how"),
     [(kind, "evict") for kind in KINDS] + [(kind, "clear") for kind in ("plain", "stacked", "text")],
 )
+@pytest.mark.slow
 def test_a_copy_has_only_the_stored_steps(buffer, path, tmp_path, kind, how):
     if kind == "png":
         extra("imagecodecs")

@@ -40,6 +40,7 @@ WAYS = ["snapshot", "backup"]
 
 @pytest.mark.parametrize("mode", ["r+", "r"])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_every_kind_of_field_comes_back_and_goes_on(buffer, tmp_path, tiny_chunks, way, mode):
     every_kind(buffer)
     with mr.open(buffer.path, mode, seed=1) as source:

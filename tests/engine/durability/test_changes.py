@@ -206,6 +206,7 @@ OPTIONS = [{}, {"codec": "lz4"}, {"dedupe": True}, {"dedupe": True, "stack": 2, 
 @pytest.mark.parametrize("first", ["obs", "next_obs"])
 @pytest.mark.parametrize("earlier", OPTIONS, ids=str)
 @pytest.mark.parametrize("later", OPTIONS, ids=str)
+@pytest.mark.slow
 def test_a_task_accepts_its_own_fields_and_is_repaired_with_them(
     buffer, path, tmp_path, first, earlier, later
 ):

@@ -69,6 +69,7 @@ def test_evictions_do_not_wait_for_the_time(path, sync_every):
 
 @pytest.mark.parametrize("sync_every", [5, None])
 @pytest.mark.parametrize("steps_a_call", [1, 8])
+@pytest.mark.slow
 def test_a_writer_does_not_outrun_slow_commits(path, monkeypatch, sync_every, steps_a_call):
     monkeypatch.setattr(log_module, "_LEAST_BACKLOG_BYTES", 2 << 20)
     monkeypatch.setattr(store, "commit", lambda *a, **k: (time.sleep(0.2), commit(*a, **k)))

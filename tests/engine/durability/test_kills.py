@@ -172,6 +172,7 @@ def test_a_writer_dies_holding_the_lock_while_its_forked_child_lives(path):
     ("rows", "options"),
     [(1, {}), (7, {}), (3000, {}), (1, {"dedupe": True}), (7, {"dedupe": True, "codec": "lz4"})],
 )
+@pytest.mark.slow
 def test_ctrl_c_inside_add_and_extend(path, rows, options):
     def main():
         armed = False

@@ -29,6 +29,7 @@ def make_cold(task, path):
 
 @pytest.mark.parametrize("options", [{}, {"dedupe": True}, {"codec": "zstd"}])
 @pytest.mark.parametrize("view", [None, mr.NStep(3, 1), mr.Sequence(2)])
+@pytest.mark.slow
 def test_cold_batches_are_announced_and_warm_ones_are_not(buffer, path, options, view):
     rows = np.random.default_rng(0).integers(0, 256, (STEPS, ROW_BYTES), np.uint8)
     task = buffer.task(

@@ -73,6 +73,7 @@ sys.meta_path.pop(0)
 @pytest.mark.parametrize(
     ("library", "codec"), [("numcodecs", "lz4"), ("zstandard", "zstd"), ("fsspec", "zstd")]
 )
+@pytest.mark.slow
 def test_a_fork_during_a_librarys_first_import(tmp_path, library, codec):
     subprocess.run([sys.executable, "-c", FORK_DURING_AN_IMPORT, library, codec], cwd=tmp_path, check=True)
 

@@ -49,6 +49,7 @@ def test_a_buffer_that_is_larger_than_the_address_space(path, monkeypatch, optio
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
 @pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.slow
 def test_the_maps_of_dropped_tasks_go(buffer, path, mode, is_held):
     with mr.open(path, mode) as other:
         held = []

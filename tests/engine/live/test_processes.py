@@ -83,6 +83,7 @@ def test_a_forked_child_neither_continues_nor_cuts_its_parents_episode(buffer):
     assert task.episodes()["returns"].tolist() == [3, 10]
 
 
+@pytest.mark.slow
 def test_forking_while_threads_write_and_commit(path):
     done = threading.Event()
 

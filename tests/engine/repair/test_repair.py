@@ -23,6 +23,7 @@ def repaired(path):
 @pytest.mark.parametrize(
     "lost", [[], ["zarr.json"], ["all/zarr.json"], ["zarr.json", "all/zarr.json", "_runtime"]]
 )
+@pytest.mark.slow
 def test_all_steps_outlast_the_loss_of_metadata(buffer, path, tiny_chunks, lost):
     every_kind(buffer)
     old = buffer["all"]
