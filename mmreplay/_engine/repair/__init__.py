@@ -1,6 +1,6 @@
 """Finding damage in a buffer, and saving what is intact.
 
-`verify.py` checks a buffer in place and lists its damage. `rebuild.py` is `mmreplay repair`: it reads what is
-left, and copies that into a new buffer. It forms a task's episodes anew on the way, if the user gives other
-roles, `ends` or `jumps`.
+`verify.py` checks a buffer in place and lists its damage. The other two files are `mmreplay repair`:
+`salvage.py` reads what is left, and `rebuild.py` copies that into a new buffer. It forms a task's episodes
+anew on the way, if the user gives other roles, `ends` or `jumps`.
 """
