@@ -2,6 +2,7 @@
 
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import Sink
+from mmreplay._api.checkpoint import Checkpoint
 from mmreplay._api.consumer import Consumer
 from mmreplay._api.selection import Selection
 from mmreplay._api.writer import Writer
@@ -17,6 +18,7 @@ __all__ = [
     "Backup",
     "Batch",
     "Batches",
+    "Checkpoint",
     "Consumer",
     "Damage",
     "Pick",

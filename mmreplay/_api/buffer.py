@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.base.source import StepCounter
+from mmreplay._api.checkpointing import Checkpointing
 from mmreplay._api.handles import (
     BufferHandle,
     TaskGroupHandle,
@@ -21,10 +22,11 @@ from mmreplay._engine.copies.buffers.backup import Backup, make_backup
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.snapshot import make_snapshot
+from mmreplay._engine.copies.checkpoints.remote import send_missing_checkpoints
 from mmreplay._engine.durability import task_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.repair.verify import Damage, verify_task
+from mmreplay._engine.repair.verify import Damage, verify_checkpoints, verify_task
 from mmreplay._format.names import escape
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota, sample_task_group
@@ -32,6 +34,7 @@ from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.arguments import (
     Progress,
+    checked_flag,
     checked_path,
     checked_progress,
     checked_seed,
@@ -43,7 +46,7 @@ from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.notebook import html_summary
 from mmreplay._util.trees import Batch
 from mmreplay._util.urls import checked_url, redact_url
-from mmreplay.errors import ArgumentError, DamagedError, Error, FormatError
+from mmreplay.errors import ArgumentError, DamagedError, Error, FormatError, UnknownTaskError
 
 _T = TypeVar("_T")
 Mode = Literal["a", "r+", "x", "r"]
@@ -116,7 +119,7 @@ def open(
     return Buffer(BufferHandle(checked_path("path", path), mode, seed, sync_every))
 
 
-class Buffer(BaseBuffer[Task]):
+class Buffer(BaseBuffer[Task], Checkpointing):
     """Named tasks in one directory, which all processes that open it share. `mmreplay.open` makes it.
 
     A buffer is safe between threads and across `fork`. It is pickled as its path and mode.
@@ -190,7 +193,11 @@ class Buffer(BaseBuffer[Task]):
             return task
         escape(name)  # This refuses a name that no task can have.
         if task is not None:
-            if task.id == self._task_ids().get(name):
+            task_id = self._task_ids().get(name)
+            if task_id not in (None, task.id):
+                with suppress(UnknownTaskError):
+                    handle_of(task).refresh()  # A rewind may have given the task another id.
+            if task.id == task_id:
                 return task
             self._tasks.pop(name, None)  # It was dropped, and another task may have its name now.
         return self._tasks.setdefault(name, Task(TaskHandle(self._handle, name)))
@@ -247,6 +254,15 @@ class Buffer(BaseBuffer[Task]):
 
         return lambda: self._read_tasks(request.shares, count_steps)
 
+    def _timeline(self) -> Hashable:
+        self._handle.store.check(writing=False)
+        return self._handle.store.root.timeline()
+
+    def _follow_rewind(self) -> None:
+        for task in list(self._tasks.values()):
+            with suppress(UnknownTaskError):
+                handle_of(task).refresh()
+
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
         self._handle.store.check(writing=True)
         names = {task_id: name for name, task_id in self._task_ids().items()}
@@ -278,7 +294,7 @@ class Buffer(BaseBuffer[Task]):
         return store.root.disk_bytes()
 
     def verify(self, *, progress: Progress | None = None) -> list[Damage]:
-        """Check every file and every step's checksum. Writers can go on meanwhile.
+        """Check every file and every step's checksum, in the checkpoints too. Writers can go on meanwhile.
 
         Args:
             progress: A function that is called with the steps checked so far and their total.
@@ -299,19 +315,28 @@ class Buffer(BaseBuffer[Task]):
                 with suppress(DamagedError, FormatError, KeyError):  # Such a task adds nothing to the total.
                     total += len(self[name])
         advance = progress_counter(show, total)
-        return [damage for name, id in task_ids.items() for damage in verify_task(store, name, id, advance)]
 
-    def snapshot(self, dest: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+        def verify_tasks(settled: BufferStore) -> list[Damage]:
+            tasks = settled.root.catalog().task_ids.items()
+            return [damage for name, id in tasks for damage in verify_task(settled, name, id, advance)]
+
+        findings = store.run_settled(verify_tasks)
+        return findings + verify_checkpoints(store.root, is_buffer_intact=not findings)
+
+    def snapshot(
+        self, dest: str | os.PathLike[str], *, checkpoints: bool = False, progress: Progress | None = None
+    ) -> None:
         """Commit, and copy the buffer as it is now, with its random state. Writers can go on meanwhile.
 
         The copy is either complete or absent. It is mostly hard links, but neither side can change the other.
 
         Like a backup, it needs space on the buffer's disk for the mutable fields and each array's last chunk.
-        Each task is copied as it was at one moment, and its mutable values as they were just after. A buffer
-        in mode "r" cannot commit or hold off evictions, so its snapshot may fail beside a fast writer.
+        All tasks are copied as they were at one moment. A buffer in mode "r" cannot commit or hold anyone
+        off. So it copies each task at a moment of its own, and may fail beside a fast writer.
 
         Args:
             dest: A local directory that does not exist yet.
+            checkpoints: Whether the copy also gets the buffer's checkpoints, which may hold evicted steps.
             progress: A function that is called with the bytes done so far and their total.
 
         Raises:
@@ -323,13 +348,17 @@ class Buffer(BaseBuffer[Task]):
         """
         rng_state = json.dumps(self.rng_state)
         store = self._local_store("snapshot")
-        make_snapshot(store, checked_path("dest", dest), rng_state, checked_progress(progress))
+        with_checkpoints = checked_flag("checkpoints", checkpoints)
+        make_snapshot(
+            store, checked_path("dest", dest), rng_state, checked_progress(progress), with_checkpoints
+        )
 
     def backup(
         self,
         url: str | os.PathLike[str],
         *,
         keep: int = 2,
+        checkpoints: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
     ) -> Backup:
@@ -353,7 +382,9 @@ class Buffer(BaseBuffer[Task]):
 
         Args:
             url: A directory, or a URL that fsspec knows, such as "s3://bucket/run".
-            keep: How many of the newest backups there to keep.
+            keep: How many of the newest backups there to keep. Checkpoints at the URL do not count, and stay.
+            checkpoints: Whether to send the buffer's checkpoints too, which may hold evicted steps. Undos
+                are left out.
             storage_options: What fsspec needs to reach the URL, such as credentials.
             progress: A function that is called with the bytes done so far and their total.
 
@@ -371,6 +402,8 @@ class Buffer(BaseBuffer[Task]):
         keep = whole_number("keep", keep, 1)
         store = self._local_store("backup")
         with BackupRepository(checked_url("url", url), storage_options) as repository:
+            if checked_flag("checkpoints", checkpoints):
+                send_missing_checkpoints(store, repository)
             return make_backup(store, repository, rng_state, keep, checked_progress(progress))
 
     def _local_store(self, purpose: str) -> BufferStore:

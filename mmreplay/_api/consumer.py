@@ -20,12 +20,14 @@ from mmreplay._util.retries import StaleRead, polls
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError, ClosedError, IdError, WaitTimeoutError
 
+_Place = tuple[ConsumerOffset, int]
+
 
 class Consumer(Closing):
     """Takes a task's steps in order, and resumes from a stored offset. `Task.consumer` makes it.
 
     Steps that were taken and not acknowledged are given again to the next consumer of the same name.
-    Discarded steps are skipped.
+    Discarded steps are skipped. After a rewind, a consumer goes on from its offset in the checkpoint.
 
     A consumer is safe between threads. It belongs to its process, and cannot be pickled.
     """
@@ -41,7 +43,10 @@ class Consumer(Closing):
         self._release = weakref.finalize(self, self._claim.close)
         task.buffer.consumers.add(self)
         try:
-            self._offset = task.change(metadata_writer.find_consumer_offset, name)
+            # This is the offset, with the timeline that its ids belong to.
+            self._place = task.change(
+                lambda root, log: (metadata_writer.find_consumer_offset(root, log, name), log.timeline)
+            )
         except BaseException:
             self.close()
             raise
@@ -71,7 +76,9 @@ class Consumer(Closing):
 
     def _current_offset(self, log: TaskLog) -> ConsumerOffset:
         """Return the offset, moved past the steps that were evicted. Those count as missed."""
-        next_id, missed = self._offset
+        (next_id, missed), timeline = self._place
+        if timeline != log.timeline:
+            next_id, missed = log.consumers.now().get(self._name) or (log.bounds()[0], 0)
         start = max(log.bounds()[0], next_id)
         return ConsumerOffset(start, missed + start - next_id)
 
@@ -105,14 +112,14 @@ class Consumer(Closing):
                         f"task {self._task.name!r} has a capacity of {capacity}, so it never holds {n} steps"
                     )
                 if taken := self._task.run_scan(self._read_next, request, n):
-                    batch, self._offset = taken
+                    batch, self._place = taken
                     return batch
         raise WaitTimeoutError(
             f"the consumer {self._name!r} has {self.pending} of {n} steps after {timeout} seconds"
         )
 
-    def _read_next(self, log: TaskLog, request: SampleRequest, n: int) -> tuple[Batch, ConsumerOffset] | None:
-        """Return the next `n` steps and the offset after them, or None if there are too few."""
+    def _read_next(self, log: TaskLog, request: SampleRequest, n: int) -> tuple[Batch, _Place] | None:
+        """Return the next `n` steps and the place after them, or None if there are too few."""
         undiscarded = log.undiscarded()
         first, missed = self._current_offset(log)
         if _count_from(log, first) < n:
@@ -125,15 +132,19 @@ class Consumer(Closing):
                 raise StaleRead  # Steps were evicted meanwhile, and `missed` does not count them.
         next_id = int(ids[-1]) + 1 if n else first
         try:
-            return read(log, request, ids), ConsumerOffset(next_id, missed)
+            return read(log, request, ids), (ConsumerOffset(next_id, missed), log.timeline)
         except IdError:
             raise StaleRead from None  # The steps were evicted meanwhile.
 
     def ack(self) -> None:
         """Acknowledge the steps taken so far. The offset after them is stored as durably as a step."""
         with self._lock:
-            offset = self._current_offset(self._log())
-            self._task.change(metadata_writer.set_consumer_offset, self._name, offset)
+            self._log()  # This refuses a closed consumer.
+            self._task.change(
+                lambda root, log: metadata_writer.set_consumer_offset(
+                    root, log, self._name, self._current_offset(log)
+                )
+            )
 
     def seek(self, id: int) -> None:
         """Have the next `take` begin at the given step. The new offset is stored by the next `ack`.
@@ -152,7 +163,7 @@ class Consumer(Closing):
                 raise IdError(
                     f"a consumer of task {log.name!r} can go to the ids from {start} to {stop}, not {id}"
                 )
-            self._offset = ConsumerOffset(id, self._current_offset(log).missed)
+            self._place = ConsumerOffset(id, self._current_offset(log).missed), log.timeline
 
     def close(self) -> None:
         """Release the name, so that another consumer can have it. This acknowledges nothing."""

@@ -3,7 +3,8 @@
 A `BufferHandle` keeps a buffer's store open, and opens it again after a fork or an unpickling.
 
 A `TaskHandle` gives a call the task's current `TaskLog`, which is one process's open view of the task. A log
-goes stale when any process changes the task's fields or drops it, and when the process forks. So the public
+goes stale when any process changes the task's fields or drops it, when the buffer is rewound, and when the
+process forks. So the public
 classes hold a handle and never a log. Readers take no lock, so a read may also find that its steps have just
 been evicted. It then raises `StaleRead`, and the handle calls it again.
 """
@@ -16,7 +17,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mmreplay._api.open_episodes import WriterRegistry
+from mmreplay._api.upload import Upload
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, BackupDirectory
+from mmreplay._engine.durability import task_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.log import TaskLog
@@ -27,12 +31,14 @@ from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead, StalledProcess, attempts
-from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError
+from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
 
 # The pause before `TaskHandle.change` tries again. It is long because each try holds other processes off.
 _STALLED_RETRY_S = 0.5
+# For so long after an update has come too late for a rewind, another with the same ids counts as late too.
+_LATE_IDS_S = 1.0
 
 
 class BufferHandle:
@@ -53,6 +59,8 @@ class BufferHandle:
         self._store = self._open(path, mode)
         self._forked_stores: dict[int, BufferStore] = {}  # The stores of forked children, by `lineage`.
         self.consumers = weakref.WeakSet[Closing]()  # The open consumers, which `close` closes too.
+        self.writers = WriterRegistry()
+        self.upload: Upload | None = None  # The last checkpoint that was sent in the background.
 
     @property
     def path(self) -> str:
@@ -74,7 +82,7 @@ class BufferHandle:
         store = self._store
         if store.inherited and not store.closed:
             opened = self._open(self._address or self.path, self._mode_to_reopen)
-            if opened.uid != store.uid:
+            if opened.uid != store.uid and opened.home != store.home:
                 opened.close()
                 raise ClosedError(f"the buffer at {self.path} was replaced by another; open it again")
             # Two threads may have got here at once. Both use the store of the first.
@@ -84,12 +92,20 @@ class BufferHandle:
         return store
 
     def close(self) -> None:
-        """Close the store, and then the consumers, even if the last commit fails."""
+        """Wait for an upload, then close the store, and then the consumers. A failure stops none of that."""
         try:
-            self._store.close()
+            try:
+                self.finish_upload()
+            finally:
+                self._store.close()
         finally:
             for consumer in list(self.consumers):
                 consumer.close()
+
+    def finish_upload(self) -> None:
+        """Wait for the checkpoint that is being sent, and raise its failure unless that has been raised."""
+        if upload := self.upload:
+            upload.finish()
 
     @property
     def closed(self) -> bool:
@@ -116,6 +132,8 @@ class TaskHandle:
         self.id = buffer.store.root.task_id(name, task_id)
         self.last_log = buffer.store.log(name, self.id)
         """The log as of the last refresh, for the fast paths. If it is stale, the kernel refuses it."""
+        self._abandoned = range(0)  # The ids that a rewind has taken back, and may have given out again.
+        self._late_ids: tuple[Ids, float] | None = None  # The last ids from before it, and when they came.
 
     def log(self) -> TaskLog:
         """Return the task's current log."""
@@ -124,8 +142,65 @@ class TaskHandle:
 
     def refresh(self, writing: bool = False) -> TaskLog:
         """Ask the store for the current log. With `writing`, raise an error if the store cannot write."""
-        self.last_log = log = self.buffer.store.log(self.name, self.id, writing)
+        store = self.buffer.store
+        return self._follow(store, lambda: store.log(self.name, self.id, writing))
+
+    def _follow(self, store: BufferStore, current_log: Callable[[], TaskLog]) -> TaskLog:
+        """Make the result of `current_log` the last log, and note the ids that a rewind has abandoned."""
+        old = self.last_log
+        try:
+            log = current_log()
+        except UnknownTaskError:
+            if store.root.timeline() == old.timeline:
+                raise
+            if self.name not in store.root.catalog().task_ids:
+                raise UnknownTaskError(
+                    f"{store.root.path} was rewound to a checkpoint that has no task {self.name!r}"
+                ) from None
+            self.id = store.root.task_id(self.name)  # A handle follows its task's name through a rewind.
+            log = current_log()
+        if log.timeline != old.timeline:
+            self._abandoned = range(
+                old.cursor.abandoned_from or 0, max(old.bounds()[1], self._abandoned.stop)
+            )
+        self.last_log = log
         return log
+
+    def refresh_to_append(self) -> TaskLog:
+        """Return the current log for a writer. A task that a rewind has removed is created again, empty."""
+        try:
+            return self.refresh(writing=True)
+        except UnknownTaskError:
+            store, old = self.buffer.store, self.last_log
+            if old.cursor.abandoned_from is None:
+                raise
+
+        def create() -> None:
+            task_changes.create_task(
+                store.root, self.name, old.capacity, old.fields or None, old.attrs, old.semantics
+            )
+            if old.alpha is not None:
+                task_changes.prioritize(
+                    store.root, store.attach(self.name, store.root.task_id(self.name)), old.alpha
+                )
+
+        store.change(create)
+        return self.refresh(writing=True)
+
+    def without_abandoned(self, ids: Ids, log: TaskLog, timeline: int) -> Ids:
+        """Return the ids of an update, with -1 for the steps that a rewind has taken back.
+
+        `timeline` is that of `last_log` when the call began. If the log's is later, the caller has got its
+        ids before the rewind, so they do not mean the steps that have got them since.
+        """
+        if not self._abandoned:
+            return ids
+        if log.timeline != timeline:
+            self._late_ids = ids.copy(), time.monotonic()
+        late, first = self._late_ids, self._abandoned.start
+        if not (late and time.monotonic() < late[1] + _LATE_IDS_S and np.array_equal(ids, late[0])):
+            first = max(first, log.bounds()[1])
+        return np.where((ids >= first) & (ids < self._abandoned.stop), -1, ids)
 
     def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Return `function(root, log, *arguments)`, which runs to its end under the buffer's metadata lock.
@@ -133,18 +208,25 @@ class TaskHandle:
         If the change must wait for a process that seems to be stopped, release the lock and try again later.
         """
         store = self.buffer.store
-        while True:
-            with suppress(StalledProcess):
-                return store.change(
-                    lambda: function(store.root, store.attach(self.name, self.id), *arguments)
-                )
-            time.sleep(_STALLED_RETRY_S)
+
+        def run() -> _T:
+            log = self._follow(store, lambda: store.attach(self.name, self.id))
+            return function(store.root, log, *arguments)
+
+        return change_patiently(store, run)
 
     def run_write(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Do as `run_read` does, for a function that updates steps. It must be safe to run it twice."""
+        """Do as `run_read` does, for a function that changes steps. It must be safe to run it twice."""
         if self.last_log.appender is None or self.last_log.cursor.stale:
             self.refresh(writing=True)
         return self.run_read(function, *arguments)
+
+    def run_update(self, function: Callable[..., _T], ids: Ids, *arguments: Any) -> _T:
+        """Return `function(log, ids, *arguments)` as `run_write` does, but skip abandoned steps."""
+        timeline = self.last_log.timeline
+        return self.run_write(
+            lambda log: function(log, self.without_abandoned(ids, log, timeline), *arguments)
+        )
 
     def run_read(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Return `function(log, *arguments)`. Call it again whenever the task has changed under it."""
@@ -159,10 +241,18 @@ class TaskHandle:
         A fast writer would outrun such a read every time. So the later attempts get a log whose stored range
         is frozen, and whose steps stay readable while they are evicted.
         """
+
+        def scan(log: TaskLog) -> _T:
+            try:
+                return function(log, *arguments)
+            finally:
+                if log.cursor.abandoned_from is not None:
+                    raise StaleRead  # The function may have read the labels of the next timeline.
+
         try:
-            return function(self.log(), *arguments)
+            return scan(self.log())
         except (StaleRead, DamagedError):
-            return read_tasks([self], lambda logs: logs[0].with_frozen_bounds(function, *arguments))
+            return read_tasks([self], lambda logs: logs[0].with_frozen_bounds(scan))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskHandle, (self.buffer, self.name, self.id)
@@ -200,6 +290,14 @@ class TaskGroupHandle:
         return cached[1].now(starts, stops, may_have_discards)
 
 
+def change_patiently(store: BufferStore, function: Callable[[], _T]) -> _T:
+    """Do as `store.change` does. If the function meets a stopped process, release the lock and try again."""
+    while True:
+        with suppress(StalledProcess):
+            return store.change(function)
+        time.sleep(_STALLED_RETRY_S)
+
+
 def read_tasks(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], _T]) -> _T:
     """Return `function(logs)`. Call it again whenever one of the tasks has changed under it."""
     logs = [task.log() for task in tasks]
@@ -224,4 +322,4 @@ def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> No
     """
     for write in (False, True):
         for task, ids, priorities in parts:
-            task.run_write(writes.update_priorities, ids, priorities, write)
+            task.run_update(writes.update_priorities, ids, priorities, write)

@@ -1,6 +1,6 @@
 """`Mix`: a source that shares each batch among tasks and selections of any local buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -81,6 +81,9 @@ class Mix(Source):
             return mixing.sample_shares(quotas, [share for _, _, share in self._active], request, n)
 
         return read_tasks(self._handles, draw)
+
+    def _timeline(self) -> Hashable:
+        return tuple(task.log().timeline for task in self._handles)
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         def count_steps() -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """`Selection`, and `LocalSteps`, which has the reading calls that it shares with `Task`."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -65,12 +65,15 @@ class LocalSteps(Selectable):
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         return lambda: self._handle.log().bounds()
 
+    def _timeline(self) -> Hashable:
+        return self._handle.log().timeline
+
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
         run = self._handle.run_scan if ids is None else self._handle.run_read
         return run(lambda log: read(log, request, ids, self._selected_steps(log)))
 
     def _update_priorities(self, ids: Ids, priorities: Array) -> None:
-        self._handle.run_write(writes.update_priorities, ids, priorities)
+        self._handle.run_update(writes.update_priorities, ids, priorities)
 
     def _first_ids(self, ids: Ids) -> Ids:
         return self._handle.run_read(writes.first_ids_of, ids)

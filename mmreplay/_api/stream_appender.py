@@ -28,7 +28,7 @@ from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Ids, copy_to_host
 from mmreplay._util.retries import Backlog, attempts
 from mmreplay._util.trees import Path, flatten
-from mmreplay.errors import ArgumentError, ClosedError, StorageError
+from mmreplay.errors import ArgumentError, ClosedError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
 
@@ -46,6 +46,7 @@ class StreamAppender:
         self._key_changes = None if cutting.key is None else KeyChangeDetector(cutting.key, stream_count)
         # To cut at jumps, a task needs `obs` and `next_obs`. The first write checks that it has them.
         self._must_check_roles = cutting.at_jumps == CutAtJumps.ALWAYS
+        self._cuts = cutting.at_jumps
         self._closed = False
         self._has_fast_path = self._key_changes is None and not self._must_check_roles
         if task.buffer.mode != "r":
@@ -76,6 +77,42 @@ class StreamAppender:
         except BaseException:
             self.close()
             raise
+
+    def last_ids(self) -> Ids:
+        """Return the id of each stream's newest step. It is -1 if there is none since the last rewind."""
+        log = self._task.last_log
+        if log.cursor.abandoned_from is not None:
+            return np.full(self._streams.count, -1)
+        return self.tails.last_ids(log.timeline)
+
+    def go_on_after_rewind(self, ids: Ids, is_restored: bool) -> None:
+        """Continue those streams from these steps for which that is known to be right, and skip the others.
+
+        It is right if the environments are restored, if the episode has ended, or if the next write would
+        notice a jump. A step that has a successor or a writer is skipped too.
+        """
+
+        def resume(log: TaskLog) -> None:
+            start, stop = log.bounds()
+            is_stored = (ids >= start) & (ids < stop)
+            if log.appender is None or len(ids) != self._streams.count or not is_stored.any():
+                return
+            if not (is_restored or self._notices_jumps(log)):
+                is_stored[is_stored] = log.ends_episode(ids[is_stored])
+            wanted = np.where(is_stored, ids, -1)
+            fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, wanted, is_stored)
+            while (refused := log.appender.resume(self.tails, wanted, fingerprints)) >= 0:
+                wanted[refused] = -1
+
+        with suppress(UnknownTaskError):
+            self._task.run_write(resume)
+
+    def _notices_jumps(self, log: TaskLog) -> bool:
+        """Return whether a resumed episode would be cut if the next `obs` were not the last `next_obs`."""
+        cuts = self._cuts == CutAtJumps.ALWAYS or (
+            self._cuts == CutAtJumps.AS_THE_TASK and bool(log.roles.cutting_successions())
+        )
+        return cuts and log.jump_detector.can_check_resumed
 
     def add_one(self, values: dict[str, Any], may_hold_tensors: bool = True) -> int:
         """Store one step of the only stream, and return its id.
@@ -115,9 +152,10 @@ class StreamAppender:
         self._closed = True
         self._has_fast_path = False
         buffer = self._task.buffer
+        buffer.writers.remove(self)
         if was_open and buffer.mode != "r" and not buffer.closed:
             self._finalizer.detach()
-            if self._task.id in buffer.store.root.catalog().task_ids.values():
+            with suppress(UnknownTaskError):
                 self.cut()
 
     def _require_open(self) -> None:
@@ -158,7 +196,7 @@ class StreamAppender:
         count = math.prod(leading) if envs is None else len(envs)
         whole_number("the number of steps in one call", count, 0, MAX_EPISODE_STEPS)
         for _ in attempts():
-            log = self._task.refresh(writing=True)
+            log = self._task.refresh_to_append()
             if log.appender is None:  # The task has no fields yet.
                 if count == 0:
                     return 0
@@ -231,7 +269,12 @@ def _end_episodes(
     """End the open episodes of the streams in `where`, or of all. With `abandon`, leave them cut."""
 
     def try_to_end() -> bool:
-        log = task.refresh(writing=True)
+        try:
+            log = task.refresh(writing=True)
+        except UnknownTaskError:
+            if task.last_log.cursor.abandoned_from is None:
+                raise
+            return True  # A rewind has removed the task, and its open episodes with it.
         return log.appender is None or log.appender.end(streams.tails, where, abandon)
 
     for _ in attempts():

@@ -16,6 +16,7 @@ from mmreplay._api.transfer import transfer
 from mmreplay._api.writer import Writer
 from mmreplay._engine.durability import metadata_writer, task_changes
 from mmreplay._engine.live import writes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.names import escape
@@ -46,7 +47,7 @@ class Task(LocalSteps, BaseTask):
 
     def __init__(self, handle: TaskHandle) -> None:
         super().__init__(handle)
-        self._writer = writer = Writer(handle)
+        self._writer = writer = Writer(handle, is_tasks_own=True)
         self._add_one = writer._appender.add_one  # noqa: SLF001 (`add` calls it directly, which is faster)
 
     # Properties
@@ -82,8 +83,7 @@ class Task(LocalSteps, BaseTask):
             self._handle.change(task_changes.set_semantics, semantics)
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        log = self._handle.log()
-        return copy.deepcopy(log.attrs), copy.deepcopy(log.current_attrs())
+        return copy.deepcopy(self._handle.run_read(lambda log: (log.attrs, log.current_attrs())))
 
     def disk_bytes(self) -> int:
         """Return the number of bytes that the task takes on the disk."""
@@ -157,7 +157,7 @@ class Task(LocalSteps, BaseTask):
             >>> with buffer.task("vector").writer(num_envs=8) as writer:
             ...     ids = writer.add(obs=np.zeros((8, 4)), terminals=np.zeros(8, bool))
         """
-        log = self._handle.refresh(writing=True)
+        log = self._handle.refresh_to_append()
         writer = Writer(self._handle, num_envs, CutPolicy.of_writer(cut_on_jump), after)
         for path, kind in log.values.kinds.items():
             if kind.max_streams is not None and (writer.num_envs or 1) > kind.max_streams:
@@ -218,7 +218,7 @@ class Task(LocalSteps, BaseTask):
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         # `update_fields` returns False for a task from an earlier release that is not prepared for updates.
-        while not self._handle.run_write(writes.update_fields, ids, leaves):
+        while not self._handle.run_update(writes.update_fields, ids, leaves):
             self._handle.change(task_changes.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:
@@ -230,9 +230,16 @@ class Task(LocalSteps, BaseTask):
             )
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
-        # Labels are refused while it is unclear where the episodes end.
-        self._handle.run_read(TaskLog.require_episodes)
-        self._handle.change(metadata_writer.label_episodes, ids, labels)
+        handle = self._handle
+        timeline = handle.last_log.timeline
+        handle.run_read(
+            TaskLog.require_episodes
+        )  # Labels are refused while it is unclear where episodes end.
+
+        def label(root: BufferDirectory, log: TaskLog) -> None:
+            metadata_writer.label_episodes(root, log, handle.without_abandoned(ids, log, timeline), labels)
+
+        handle.change(label)
 
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
         self._handle.change(metadata_writer.update_attrs, attrs)
@@ -244,10 +251,10 @@ class Task(LocalSteps, BaseTask):
             capacity: How many of the newest steps to keep from now on. With None, all are kept.
         """
         capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        self._handle.buffer.store.resize(self.name, self.id, capacity)
+        self._handle.buffer.store.resize(self.name, self._handle.log().id, capacity)
 
     def clear(self) -> None:
-        self._handle.buffer.store.clear(self.name, self.id)
+        self._handle.buffer.store.clear(self.name, self._handle.log().id)
 
     def add_field(
         self,

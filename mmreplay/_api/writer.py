@@ -28,14 +28,21 @@ class Writer(Closing):
         num_envs: int | None = None,
         cutting: CutPolicy | None = None,
         after: ArrayLike | None = None,
+        is_tasks_own: bool = False,
     ) -> None:
         self._task = task
         self._cutting = cutting or AS_THE_TASK
         self._num_envs = checked_num_envs(num_envs)
         self._all_envs = None if self._num_envs is None else np.arange(self._num_envs)
         self._appender = StreamAppender(task, self._num_envs or 1, self._cutting)
-        if after is not None:
-            self._appender.resume(as_ids(after).reshape(-1))
+        # After a rewind, a writer goes on from where the writer of the same kind stood at the checkpoint.
+        kind = "task" if is_tasks_own else f"writer({self._num_envs})"
+        if after is None:
+            task.buffer.writers.add(self._appender, task.name, kind)
+        else:
+            last_ids = as_ids(after).reshape(-1)
+            task.buffer.writers.add_resumed(self._appender, task.name, kind, last_ids)
+            self._appender.resume(last_ids)
 
     @property
     def num_envs(self) -> int | None:
@@ -48,7 +55,7 @@ class Writer(Closing):
 
         Pass it to `Task.writer` as `after=` to continue the open episodes with another writer.
         """
-        ids = self._appender.tails.last_ids()
+        ids = self._appender.last_ids()
         return int(ids[0]) if self._num_envs is None else ids
 
     def add(

@@ -101,6 +101,10 @@ class ArraySpec:
         """Return the numbers of the chunks that must exist for the steps from `start` to before `stop`."""
         return self.chunks(self.first_needed_row(start), stop) if start < stop else range(0)
 
+    def open_chunks(self, start: int, stop: int) -> range:
+        """Return `needed_chunks`, or for an empty task the chunks that its next append goes on from."""
+        return range(self.first_needed_row(start) // self.chunk_rows, -(-stop // self.chunk_rows))
+
     def first_needed_row(self, start: int) -> int:
         """Return the first row that must stay on the disk while the stored range begins at `start`."""
         return max(start - self.rows_kept_behind, 0)

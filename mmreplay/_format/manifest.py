@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Self
 
+from mmreplay._format.checkpoint import id_among, is_relative_name
 from mmreplay._format.documents import parsing, seal, unseal
-from mmreplay._format.names import RUNTIME
+from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._util.arguments import whole_number
 from mmreplay.errors import FormatError
 
@@ -21,6 +22,8 @@ LARGEST_PIECE_BYTES = 16 << 20
 
 Piece = tuple[str, int]
 """A piece of a file: its SHA-256 in hex, and its size in bytes."""
+Files = dict[str, tuple[int, list[Piece]]]
+"""The size and the pieces of each file, by its name. Zeros follow the pieces up to the size."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,26 @@ class Manifest:
     Attributes:
         buffer_uid: The uid of the buffer that was backed up.
         taken_ns: When the buffer was captured, in nanoseconds since 1970.
-        files: The size and the pieces of each file, by its name. Zeros follow the pieces up to the size.
+        files: The buffer's files, and for a checkpoint also its own.
     """
 
     buffer_uid: str
     taken_ns: int
-    files: dict[str, tuple[int, list[Piece]]]
+    files: Files
 
     @property
     def pieces(self) -> set[Piece]:
         return {piece for _, pieces in self.files.values() for piece in pieces}
+
+    @property
+    def checkpoint_id(self) -> str | None:
+        """The id of the checkpoint that this backup is, or None for a plain backup."""
+        return id_among(self.files)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether it holds a buffer. The checkpoint of a read-only handle does not."""
+        return ZARR_JSON in self.files
 
     def encode(self) -> bytes:
         files = {name: {"size": size, "pieces": pieces} for name, (size, pieces) in self.files.items()}
@@ -68,8 +81,7 @@ def with_offsets(pieces: list[Piece]) -> Iterator[tuple[int, Piece]]:
 
 def _checked_file_name(name: str) -> str:
     """Return the name, unless a restore would write it outside the buffer or among the runtime files."""
-    parts = name.split("/")
-    if "\0" in name or parts[0] == RUNTIME or not {"", ".", ".."}.isdisjoint(parts):
+    if name.partition("/")[0] == RUNTIME or not is_relative_name(name):
         raise ValueError(f"{name!r:.60} is no file of a buffer")
     return name
 

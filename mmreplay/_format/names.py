@@ -9,6 +9,10 @@ RUNTIME = "_runtime"  # The directory of what is disposable: locks, live cursors
 INDEX = "_index"  # The group in a task for the arrays that are not fields.
 ZARR_JSON = "zarr.json"
 SPARE_RECORD = f"{INDEX}/links/record.json"  # It lies inside an array, where Zarr ignores it.
+# `escape` gives no name that begins with a dot, so these two can never be a task's.
+CHECKPOINTS = ".checkpoints"  # The directory of a buffer's checkpoints.
+CHECKPOINT = ".checkpoint"  # The directory in a checkpoint for what is not part of the buffer.
+TIMELINE = f"{RUNTIME}/timeline"  # The file that counts the rewinds, for the processes that live through one.
 
 MAX_NAME_BYTES = 255
 

@@ -39,6 +39,7 @@ NETWORK_FILE_SYSTEMS = {
     0x65735546: "FUSE",
 }
 OVERLAY_FILE_SYSTEM = 0x794C7630
+_FICLONE = 0x40049409
 
 # On macOS, a `flock` ends with the file's last descriptor, even if the file is still mapped.
 MAPS_KEEP_LOCKS = sys.platform == "linux"
@@ -100,11 +101,6 @@ def exists_in(directory: OpenFile, name: str) -> bool:
     return os.access(name, os.F_OK, dir_fd=directory.fd)
 
 
-def link_from(directory: OpenFile, name: str, target: str) -> None:
-    """Make the path `target` a hard link to a file in the directory."""
-    os.link(name, target, src_dir_fd=directory.fd)
-
-
 def unlink_in(directory: OpenFile, name: str) -> None:
     os.unlink(name, dir_fd=directory.fd)
 
@@ -140,6 +136,15 @@ def sync_file(fd: int) -> None:
         except OSError as error:
             if error.errno not in (ENOTSUP, ENOTTY, EINVAL):  # A file system that lacks it has done its best.
                 raise
+
+
+def clone_file(source_fd: int, target_fd: int) -> bool:
+    """Make the target a copy that shares the source's blocks (a reflink). Return whether that is possible."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.ioctl(target_fd, _FICLONE, source_fd)
+            return True
+    return False
 
 
 # Locks on whole files. The system releases them when their holder dies.

@@ -5,7 +5,7 @@
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -49,6 +49,10 @@ class Source(metaclass=PicklesByPublicName):
     @abstractmethod
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         """Return a function that counts the steps of the tasks that `request` draws from."""
+
+    def _timeline(self) -> Hashable:
+        """Return a value that changes whenever a buffer that this source draws from is rewound."""
+        return None
 
     def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
         """Draw `n` single steps uniformly, without a request. Return None to leave the call to `_draw`."""

@@ -4,7 +4,7 @@
 # ruff: noqa: SLF001
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -65,6 +65,9 @@ class SourceWrapper(Source, Sink):
     def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
         sample = self._source._make_sampler(self._prepare_request(request), n, prefetch)
         return lambda: self._finish_batch(sample())
+
+    def _timeline(self) -> Hashable:
+        return self._source._timeline()
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
         return self._source._step_counter(request)

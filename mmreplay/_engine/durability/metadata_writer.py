@@ -205,9 +205,11 @@ def _rewrite_journal(root: BufferDirectory, log: TaskLog, reader: _Reader, state
         root.directory.remove(legacy_entry_files(root, log.id, kind))
 
 
-def legacy_entry_files(root: BufferDirectory, task_id: int, kind: MetadataKind[Any] | None) -> list[str]:
-    """Return the names of a task's runtime files with legacy entries, for one kind, or with None all."""
-    prefix = task_metadata.legacy_entries_prefix(task_id, kind)
+def legacy_entry_files(
+    root: BufferDirectory, task_id: int | None, kind: MetadataKind[Any] | None
+) -> list[str]:
+    """Return the names of the runtime files with legacy entries. None stands for all tasks, or all kinds."""
+    prefix = "notes-" if task_id is None else task_metadata.legacy_entries_prefix(task_id, kind)
     return [f"{RUNTIME}/{name}" for name in root.directory.names(RUNTIME) if name.startswith(prefix)]
 
 

@@ -10,7 +10,7 @@ that its chunks stay mapped.
 import json
 import logging
 import warnings
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from errno import ENOENT
 
@@ -19,19 +19,21 @@ import numpy as np
 from mmreplay._engine.durability.commit import commit_recovered
 from mmreplay._engine.durability.metadata_writer import recover_metadata
 from mmreplay._engine.live import task_files
-from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live.buffer_directory import BufferDirectory, read_timeline
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.task_files import copy_up, has_chunk, is_overlay
+from mmreplay._format.catalog import Rewinding
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, forward_words_to
-from mmreplay._format.names import RUNTIME, cursor_name
+from mmreplay._format.names import RUNTIME, TIMELINE, cursor_name
 from mmreplay._format.record import SPLICING_ATTR, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arrays import blocks
-from mmreplay.errors import DamagedError, StorageWarning
+from mmreplay.errors import DamagedError, StorageError, StorageWarning, UnknownTaskError
 
 _ATTEMPTS = 100  # How often a reader checks a task whose cursor file changes under it.
+_REWINDING = (b"rewinding",)  # The `distrusted_cursor` of a log that reads a checkpoint in the task's place.
 
 
 # Attaching
@@ -52,7 +54,7 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
         cursor.raise_stop(record.stop)
         recover_metadata(root, TaskLog(record, cursor, writable=False))
         cursor.end_change()
-    return _live_log(root, name, task_id, previous, cursor)
+    return _live_log(root, name, task_id, _unless_rewound(previous, root.timeline()), cursor)
 
 
 def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
@@ -60,11 +62,56 @@ def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: Task
 
     No lock is taken, and nothing is written.
     """
-    if root.directory.is_remote:
-        record = root.record(name, task_id)
-        log = private_log(root.locks.file, record, record.oldest_id(record.stop), record.stop)
+    if root.is_frozen:
+        log = _frozen_log(root.locks.file, root.record(name, task_id))
         log.cursor.is_final = True
         return log
+    for _ in range(_ATTEMPTS):
+        # A rewind may move the files meanwhile. So a result, or an error, counts only if none has begun.
+        timeline = read_timeline(root.directory)
+        rewinding = root.catalog().rewinding
+        try:
+            if rewinding:
+                return _attach_during_rewind(root, name, task_id, previous, rewinding)
+            log = _attach_live_reader(root, name, task_id, _unless_rewound(previous, timeline))
+        except (StorageError, UnknownTaskError):
+            if root.catalog().rewinding == rewinding and (rewinding or root.timeline() == timeline):
+                raise
+            continue
+        if root.timeline() == timeline:
+            return log
+    raise StorageError(f"{root.path} is rewound faster than it can be read")
+
+
+def _frozen_log(locks: core.LockFile, record: TaskRecord) -> TaskLog:
+    """Return a log of exactly the committed steps."""
+    return private_log(locks, record, record.oldest_id(record.stop), record.stop)
+
+
+def _unless_rewound(previous: TaskLog | None, timeline: int) -> TaskLog | None:
+    """Return the previous log if it shows the task's files in that timeline, and otherwise None."""
+    if previous is None or previous.timeline != timeline or previous.distrusted_cursor == _REWINDING:
+        return None
+    return previous
+
+
+def _attach_during_rewind(
+    root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None, rewinding: Rewinding
+) -> TaskLog:
+    """Return a log of the checkpoint that an unfinished rewind leads to. So a reader waits for nobody."""
+    root.task_id(name, task_id)  # This raises an error if the checkpoint lacks the task.
+    if previous and previous.distrusted_cursor == _REWINDING and previous.timeline == rewinding.timeline:
+        return previous
+    path = root.checkpoint_path(rewinding.checkpoint)
+    with closing(BufferDirectory(path, "r")) as checkpoint:
+        record = checkpoint.record(name, task_id)
+    log = _frozen_log(core.LockFile(core.Directory(path), name=None, writable=False), record)
+    log.timeline, log.distrusted_cursor = rewinding.timeline, _REWINDING
+    return log
+
+
+def _attach_live_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
+    """Do the work of `attach_reader`, for a buffer that is not being rewound."""
     if previous is not None and previous.distrusted_cursor is None and not previous.cursor.superseded:
         # A cursor that was once right stays so: only a power cut or a copy can make it wrong.
         return _live_log(root, name, task_id, previous)
@@ -107,6 +154,7 @@ def _checked_log(root: BufferDirectory, name: str, task_id: int, cursor_content:
         return TaskLog(record, live, writable=False)
     log = private_log(root.locks.file, record, intact.start, intact.stop)
     log.distrusted_cursor = (cursor_content,)
+    log.cursor.watch(TIMELINE)  # No rewind can abandon a private cursor, so it has to look for itself.
     return log
 
 

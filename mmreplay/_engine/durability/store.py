@@ -9,12 +9,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._engine.durability import task_changes
+from mmreplay._engine.durability import rewinding, task_changes
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.recovery import attach_reader, attach_writer
 from mmreplay._engine.durability.worker import BackgroundWorker
@@ -24,8 +24,16 @@ from mmreplay._engine.live.survey import CursorFileSurvey, CursorSurvey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
 from mmreplay._util import system
-from mmreplay._util.retries import StaleRead
-from mmreplay.errors import ClosedError, DamagedError, Error, FormatError, ReadOnlyError, UnknownTaskError
+from mmreplay._util.retries import StaleRead, attempts
+from mmreplay.errors import (
+    ClosedError,
+    DamagedError,
+    Error,
+    FormatError,
+    ReadOnlyError,
+    StorageError,
+    UnknownTaskError,
+)
 
 _T = TypeVar("_T")
 
@@ -51,7 +59,8 @@ class BufferStore:
 
     Attributes:
         root: The buffer's directory.
-        uid: The buffer's uid.
+        uid: The uid that the buffer had when it was opened. A rewind may give an empty buffer another.
+        home: What `Locks.home` gave then, which no rewind changes.
     """
 
     def __init__(self, path: str | BufferDirectory, mode: str, sync_every_s: float | None) -> None:
@@ -75,7 +84,7 @@ class BufferStore:
         try:
             if root.writable:
                 self.change(lambda: self._prepare_for_writing(mode))
-            self.uid = root.catalog().uid
+            self.uid, self.home = root.catalog().uid, root.locks.home()
         except BaseException:
             self.close_soon()
             raise
@@ -85,6 +94,7 @@ class BufferStore:
             self.root.locks.ask_for_durability()
         self.root.prepare(mode)
         task_changes.remove_leftovers(self.root)
+        rewinding.remove_staged(self.root)
         self._can_commit = True
 
     @property
@@ -123,7 +133,7 @@ class BufferStore:
         """Return the task's current log, and attach to the task if need be."""
         self.check(writing)
         log = self._logs.get(task_id)
-        if log is not None and _is_current(log):
+        if log is not None and _is_current(log) and log.name == name:
             return log
         if self.root.writable:
             return self._run_locked(lambda: self.attach(name, task_id))
@@ -132,16 +142,18 @@ class BufferStore:
     def attach(self, name: str, task_id: int) -> TaskLog:
         """Do what `log` does, for a caller that holds the metadata lock or whose store only reads."""
         previous = self._logs.get(task_id)
+        if previous is not None and previous.name != name:  # A rewind has given the id to another task.
+            self.root.task_id(name, task_id)
+            self._forget(previous)
+            previous = None
         if previous is not None and _is_current(previous):
             return previous
         attach_task = attach_writer if self.root.writable else attach_reader
         try:
             log = attach_task(self.root, name, task_id, previous)
         except (UnknownTaskError, FormatError):  # It was dropped, or a newer release has given it a feature.
-            if self._logs.pop(task_id, None) is not None and previous is not None:
-                self._logs_version += 1
-                previous.retire()
-                previous.cursor.detach()
+            if previous is not None:
+                self._forget(previous)
             raise
         self._logs[task_id] = log
         if log is not previous:
@@ -149,6 +161,44 @@ class BufferStore:
             if previous is not None:
                 previous.retire()
         return log
+
+    def _forget(self, log: TaskLog) -> None:
+        """Let go of the log of a task that is gone."""
+        if self._logs.pop(log.id, None) is not None:
+            self._logs_version += 1
+            log.retire()
+            log.cursor.detach()
+
+    def finish_rewind(self) -> None:
+        """If this store writes, wait for a rewind that is under way, or finish that of a dead process."""
+        if self.root.writable and self.root.catalog().rewinding:
+            self._run_locked(lambda: None)
+
+    def run_settled(self, function: Callable[["BufferStore"], _T]) -> _T:
+        """Return `function(store)`, for a function that reads the buffer's files by their names.
+
+        It is called again if a rewind has moved the files meanwhile. While a rewind is unfinished, a reader's
+        function gets a store of the checkpoint instead, which has the same content.
+        """
+        for _ in attempts():
+            self.check(writing=False)
+            timeline = self.root.timeline()
+            unfinished = self.root.catalog().rewinding
+            try:
+                if unfinished and not self.root.writable:
+                    with closing(
+                        BufferStore(self.root.checkpoint_path(unfinished.checkpoint), "r", None)
+                    ) as other:
+                        return function(other)
+                self.finish_rewind()
+                result = function(self)
+            except (Error, StaleRead):
+                if self.root.timeline() == timeline:
+                    raise
+                continue
+            if self.root.timeline() == timeline:
+                return result
+        raise StorageError(f"{self.root.path} is rewound faster than it can be read")
 
     def _refresh_logs(self) -> list[TaskLog]:
         """Return the current logs of all attached tasks, and forget the tasks that are gone."""
@@ -179,6 +229,7 @@ class BufferStore:
         if frees_space and is_disk_full(self._failure):
             self._set_failure(None)
         self.check(writing=True)
+        core.count_write(0)
         return self._run_locked(function)
 
     def _run_locked(self, function: Callable[[], _T]) -> _T:
@@ -188,6 +239,7 @@ class BufferStore:
             with self.root.locks.metadata():
                 _thread.changing = True
                 try:
+                    rewinding.finish(self.root)
                     return function()
                 finally:
                     _thread.changing = False

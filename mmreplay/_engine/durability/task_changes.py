@@ -67,7 +67,7 @@ def create_task(
     record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout=None)
     record = record.with_layout(layout).with_semantics(semantics)
     documents = {record.document_name: record.encode_new(), **task_files.node_documents(layout)}
-    _remove_orphan(root, catalog, name)
+    remove_orphan(root, catalog, name)
     catalog = root.upgrade_format_for(record)
     cursor_file = _replace_cursor(root, record)
     task_files.install(root, documents, also_sync=[cursor_file, RUNTIME])
@@ -84,7 +84,7 @@ def adopt_task(root: BufferDirectory, source_path: str, name: str) -> None:
         record = source.record(name, source.task_id(name))
         record = replace(record, buffer_uid=catalog.uid, id=catalog.next_task_id)
         source.replace(record.documents())
-    _remove_orphan(root, catalog, name)
+    remove_orphan(root, catalog, name)
     catalog = root.upgrade_format_for(record)
     # The catalog uses up the id first. If a crash comes after the move, `_is_orphan` then recognises the
     # directory, although it has steps.
@@ -144,7 +144,7 @@ def remove_leftovers(root: BufferDirectory) -> None:
             task_files.discard(root, directory)
 
 
-def _remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
+def remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
     """Clear the path for a new task. Raise `FormatError` if anything but an orphan is in the way."""
     directory = escape(name)
     with suppress(OSError):

@@ -19,4 +19,8 @@ lock that its own thread holds.
 **Revisions.** When a task's fields change or the task is dropped, the `revision` in its live cursor becomes
 odd, and then even again. Every call compares it with the revision that its log was opened at. If they differ,
 the call reads the task's record again.
+
+**Timelines.** A rewind begins a new *timeline*, in which ids are given out again. It replaces each task's
+directory and live cursor, and the old cursor stays stale for good. So a log never outlasts its timeline, and
+neither does anything that is kept in a log or by its `revision`.
 """

@@ -9,14 +9,15 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from errno import EDQUOT, EEXIST, ENOENT, ENOSPC
+from errno import EDQUOT, EEXIST, ENOENT, ENOSPC, EROFS
 
 from mmreplay._engine.live.locks import LOCK_FILE, Locks
 from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import FORMAT_VERSION, Catalog
+from mmreplay._format.checkpoint import CHECKPOINT_ID
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document
-from mmreplay._format.names import RUNTIME, ZARR_JSON
+from mmreplay._format.names import CHECKPOINT, CHECKPOINTS, RUNTIME, TIMELINE, ZARR_JSON
 from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._kernel import core
 from mmreplay._util import system
@@ -26,6 +27,7 @@ from mmreplay.errors import (
     ExistsError,
     FormatError,
     NotFoundError,
+    ReadOnlyError,
     StorageError,
     UnknownTaskError,
 )
@@ -36,7 +38,7 @@ _HARMLESS_NAMES = {RUNTIME, "lost+found"}
 _DOCUMENTS_AT_ONCE = 256  # How many documents `replace` stages and syncs together.
 SECOND_NS = 10**9
 _LONGEST_LEAD_S = 60  # How far ahead of the clock a modification time may lie.
-# This makes the runtime folder an empty array to Zarr, which then ignores the other files in it.
+# This makes a folder an empty array to Zarr, which then ignores the other files in it.
 RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 
 _RESERVE_FILE = f"{RUNTIME}/ballast"
@@ -53,6 +55,7 @@ class BufferDirectory:
     """
 
     directory: core.Directory
+    is_frozen = True  # Whether its steps can never change, as those of a checkpoint or a backup cannot.
 
     def __init__(self, path: str, mode: str) -> None:
         self.path = path
@@ -78,6 +81,13 @@ class BufferDirectory:
             raise self._not_found()
         self.directory = core.Directory(path)
         self._check_content(mode)
+        self.is_frozen = is_checkpoint(self.directory)
+        if self.writable and self.is_frozen:
+            raise ReadOnlyError(
+                EROFS,
+                f'{path} is a checkpoint, which shares files with its buffer. Open it in mode "r", `rewind` '
+                "the buffer to it, or `restore` a copy of it",
+            )
         if self.writable:
             self.make_directory(RUNTIME)
         self.locks = Locks(self.directory, self.writable)
@@ -147,6 +157,21 @@ class BufferDirectory:
         if cached is None or cached[0] != content:
             self._cached_catalog = cached = content, Catalog.decode(content, self.path)
         return cached[1]
+
+    def timeline(self) -> int:
+        """Return a number that rises with each rewind, from the moment at which the rewind counts as done."""
+        rewinding = self.catalog().rewinding
+        return rewinding.timeline if rewinding else read_timeline(self.directory)
+
+    def checkpoint_ids(self) -> list[str]:
+        """Return the ids of the checkpoints in the buffer's directory, oldest first."""
+        try:
+            return sorted(filter(CHECKPOINT_ID.fullmatch, self.directory.names(CHECKPOINTS)))
+        except DamagedError:  # The kernel raises this for a missing folder.
+            return []
+
+    def checkpoint_path(self, checkpoint_id: str) -> str:
+        return os.path.join(self.location(), CHECKPOINTS, checkpoint_id)
 
     def task_id(self, name: str, expected_id: int | None = None) -> int:
         """Return a task's id, or raise `UnknownTaskError`.
@@ -298,6 +323,17 @@ class BufferDirectory:
         except OSError:
             return 0
         return min(status.st_blocks * 512, status.st_size, _RESERVE_BYTES) // _SLICE_BYTES * _SLICE_BYTES
+
+
+def is_checkpoint(directory: core.Directory) -> bool:
+    """Return whether a directory is a checkpoint. Release 2 restores one with runtime files, as a buffer."""
+    return system.exists_in(directory, CHECKPOINT) and not system.exists_in(directory, RUNTIME)
+
+
+def read_timeline(directory: core.Directory) -> int:
+    """Return the number of the timeline whose files the directory has. It is 0 until the first rewind."""
+    content = directory.read(TIMELINE, MAX_DOCUMENT_BYTES) or b""
+    return int(content) if content.isdigit() and len(content) < 10 else 0
 
 
 def is_disk_full(error: BaseException | None) -> bool:

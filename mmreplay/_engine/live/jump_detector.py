@@ -14,6 +14,7 @@ from mmreplay._fields.values import row_crcs
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
 from mmreplay._schema.fields import have_same_encoding, is_plain, is_stored_encoded
+from mmreplay._schema.flags import FlagRule, pair_flags
 from mmreplay._schema.jumps import differing_rows
 from mmreplay._schema.roles import Roles, Take
 from mmreplay._util.arrays import Array, Ids, Mask
@@ -60,6 +61,13 @@ class JumpDetector:
         for number, pair_crcs in enumerate(pairs[1:], 1):
             result += np.stack(pair_crcs, axis=1) * np.uint32(2 * number + 1)
         return result
+
+    @property
+    def can_check_resumed(self) -> bool:
+        """Whether a jump would be found right after a writer has resumed from a stored step."""
+        pairs = pair_flags(self.roles.flags, self.roles.semantics.ends)
+        has_agents = any(pair.rule != FlagRule.ANY_ELEMENT for pair in pairs)
+        return bool(self.plain or self._by_stored) and not (self._by_given or has_agents)
 
     def stored_fingerprints(self, take_as_stored: Take, ids: Ids, is_stored: Mask) -> Words | None:
         """Return the fingerprints of the steps, with zeros where `is_stored` is false.

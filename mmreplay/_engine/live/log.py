@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from mmreplay._engine.live.buffer_directory import read_timeline
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._engine.live.selector import Selector
@@ -52,6 +53,7 @@ class TaskLog(Steps):
         self.cursor = cursor
         self.bounds = cursor.bounds
         self.name, self.id, self.buffer_uid = record.name, record.id, record.buffer_uid
+        self.timeline = read_timeline(cursor.locks.directory)  # Within one timeline, an id means one step.
         self.alpha = record.alpha  # The exponent of the priorities, or None if the task has none.
         self.semantics = record.semantics
         self.layout = layout = record.layout  # It is None until the task has fields.
@@ -115,7 +117,7 @@ class TaskLog(Steps):
         """
         cursor, labels = self.labels.read_along_with(self.cursor.freeze)
         frozen = TaskLog(self._record, cursor, writable=False)
-        frozen.is_retired = True
+        frozen.is_retired, frozen.timeline = True, self.timeline
         frozen.labels.pinned = labels
         try:
             for array in frozen.arrays:
@@ -156,7 +158,7 @@ class TaskLog(Steps):
 
     @property
     def revision(self) -> int:
-        return self.cursor.known_revision
+        return self.timeline * MAX_ID + self.cursor.known_revision
 
     @lazy_property
     def links(self) -> core.Links:
@@ -279,6 +281,10 @@ class TaskLog(Steps):
 
     def forward_words_at(self, ids: Ids) -> Words:
         return self.columns.take(self.known_layout.forward, ids)
+
+    def ends_episode(self, ids: Ids) -> Mask:
+        """Return whether each stored step ends its episode, by a flag or by `end_episode`."""
+        return LinkRows(0, self.columns.take(self.known_layout.links, ids)).ends(self.forward_words_at(ids))
 
     def amends(self, start: int, stop: int) -> Words:
         """Return what must be added to each step's digest, because fields were dropped or added later."""
@@ -432,4 +438,5 @@ def _appender_for(log: TaskLog, layout: Layout) -> core.Appender:
         pack_count=sum(array.lanes > 0 for array in layout.arrays),
         is_encoded=bool(log.values.not_plain),
         backlog_rows=(_LEAST_BACKLOG_BYTES // row_bytes + 1, _MOST_BACKLOG_BYTES // row_bytes + 1),
+        timeline=log.timeline,
     )

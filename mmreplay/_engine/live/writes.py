@@ -39,9 +39,9 @@ class WriterStreams:
     def __init__(self, count: int, cuts: CutAtJumps = CutAtJumps.AS_THE_TASK) -> None:
         self.count = count
         self.tails = core.Streams(count, cuts)  # The last step of each stream, which the kernel keeps.
-        # What the encoders keep between appends, such as recent frames. The key is `system.lineage()`, so
-        # that a forked child does not use its parent's.
-        self._memory: dict[int, dict[str, Any]] = {}
+        # What the encoders keep between appends, such as recent frames. The key is `system.lineage()` and the
+        # timeline, so that nothing is used after a fork or a rewind.
+        self._memory: dict[tuple[int, int], dict[str, Any]] = {}
 
     def append(
         self,
@@ -67,8 +67,8 @@ class WriterStreams:
                 self.tails, nest(values.items()), count, envs, jumps, (), None, positions, identities
             )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
-        lineage = system.lineage()
-        encoded = log.values.encode(paths, new, self._memory.get(lineage, {}))
+        key = system.lineage(), log.timeline
+        encoded = log.values.encode(paths, new, self._memory.get(key, {}))
         stored = checksummed_values(values, encoded.values())
         digests = np.zeros(count, np.uint32)
         crcs = {path: row_crcs(stored[path]) for path in paths}
@@ -85,7 +85,7 @@ class WriterStreams:
         )
         # After a failure the encoders start afresh. Other writers may have appended so much that a remembered
         # frame now lies further back than a step may refer to.
-        self._memory = {lineage: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}
+        self._memory = {key: {name: e.remember() for name, e in encoded.items()}} if first >= 0 else {}
         return first
 
 

@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from mmreplay._engine.live.buffer_directory import is_checkpoint
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.live.task_files import has_chunk, list_chunks
@@ -26,7 +27,7 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.links import MAX_ID, Words
-from mmreplay._format.names import INDEX, RUNTIME, SPARE_RECORD, ZARR_JSON, cursor_name, escape
+from mmreplay._format.names import CHECKPOINTS, INDEX, RUNTIME, SPARE_RECORD, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import LABELS, MetadataStates
 from mmreplay._kernel import core
@@ -46,6 +47,11 @@ class DamagedBuffer:
         self.path = path
         self.losses: list[Damage] = []
         self._directory = core.Directory(path)
+        with suppress(DamagedError, FormatError):
+            if rewinding := Catalog.decode(self._read(ZARR_JSON), path).rewinding:
+                # The tasks may be half moved, but the checkpoint has what they are to become.
+                self.path = os.path.join(path, CHECKPOINTS, rewinding.checkpoint)
+                self._directory = core.Directory(self.path)
 
     # Documents
 
@@ -155,6 +161,8 @@ class DamagedBuffer:
 
     def _live_stop(self, record: TaskRecord) -> int:
         """Return the `stop` of the task's live cursor. If that cannot be read, return the largest id."""
+        if is_checkpoint(self._directory):
+            return record.stop  # The buffer has gone on appending to the chunks that it shares.
         with suppress(StorageError):
             locks = core.LockFile(self._directory, None, writable=False)
             cursor = core.Cursor(locks, cursor_name(record.id), writable=False)

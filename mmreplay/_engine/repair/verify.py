@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from mmreplay._engine.copies.checkpoints.integrity import find_all_flaws
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -16,6 +17,7 @@ from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.live.task_files import node_documents
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MALFORMED
+from mmreplay._format.names import CHECKPOINTS
 from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._util.arrays import true_runs
 from mmreplay._util.classes import PicklesByPublicName
@@ -34,20 +36,24 @@ class Damage(metaclass=PicklesByPublicName):
     """One finding, made by `Buffer.verify` or `repair`. `str` gives it as a sentence.
 
     Attributes:
-        task: The task's name.
+        task: The task's name. It is empty for the files of a checkpoint that belong to no task.
         problem: What is wrong.
         files: The files concerned, from the buffer's root. A checksum covers a whole step, so a mismatch
             names all files that hold the step.
         steps: The ids of the steps that it affects.
+        checkpoint: The id of the checkpoint that is damaged, or None if it is the buffer itself.
     """
 
     task: str
     problem: str
     files: tuple[str, ...]
     steps: range = range(0)
+    checkpoint: str | None = None
 
     def __str__(self) -> str:
-        parts = [f"task {self.task!r}"]
+        parts = [f"checkpoint {self.checkpoint}"] if self.checkpoint else []
+        if self.task:
+            parts.append(f"task {self.task!r}")
         if self.steps:
             first, last = self.steps.start, self.steps.stop - 1
             parts.append(f"step {first}" if first == last else f"steps {first} to {last}")
@@ -81,6 +87,20 @@ def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[
     raise StorageError(
         f"task {name!r} is cleared or changed faster than it can be checked; verify a snapshot"
     )
+
+
+def verify_checkpoints(root: BufferDirectory, is_buffer_intact: bool) -> list[Damage]:
+    """Return the damage in all checkpoints. Chunks that an intact buffer shares are skipped."""
+    findings = []
+    for checkpoint_id in root.checkpoint_ids():
+        path = root.checkpoint_path(checkpoint_id)
+        flaws = find_all_flaws(path, checkpoint_id, root if is_buffer_intact else None)
+        if os.path.isdir(path):  # Otherwise it was pruned meanwhile.
+            for task, problem, file, steps in flaws:
+                findings.append(
+                    Damage(task, problem, (f"{CHECKPOINTS}/{checkpoint_id}/{file}",), steps, checkpoint_id)
+                )
+    return findings
 
 
 def _log_to_check(store: BufferStore, record: TaskRecord) -> TaskLog:

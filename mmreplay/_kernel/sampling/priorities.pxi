@@ -111,6 +111,7 @@ cdef class Priorities:
             masses[i] = -0.0 if given[i] == 0 else max(mass, FLT_MIN)
         if not write:
             return -1
+        count_write(0)
         for i in range(0, count, BLOCKS_AT_ONCE):
             self.cursor.acquire(&self.cursor.live.update_lock)
             self.write_burst(values + i, masses + i, min(count - i, BLOCKS_AT_ONCE), &fault)

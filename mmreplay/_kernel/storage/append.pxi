@@ -55,6 +55,7 @@ cdef class Appender:
     is_encoded: Whether some field's values must be encoded first. They then come with their digests.
     backlog_rows: The (least, most) limits on how many evicted rows may await their deletion. Between those limits,
         the number allowed is that of the stored rows. Beyond it, an append raises `Backlog`.
+    timeline: How often the buffer has been rewound. No stream goes on from a step of another timeline.
     """
 
     cdef Cursor cursor
@@ -74,7 +75,7 @@ cdef class Appender:
     cdef uint32_t compared_parts
     cdef bint cuts_at_jumps
     cdef int64_t row_bytes  # The size of one step's rows in the columns of fields.
-    cdef int64_t mapped_from
+    cdef int64_t mapped_from, timeline
     cdef int64_t least_backlog, most_backlog
     cdef int64_t prepared_stop  # The id up to which `prepare` has taken the page faults.
     cdef int64_t own_rows  # How many rows this appender has been given since `prepared_stop` was last set.
@@ -82,7 +83,8 @@ cdef class Appender:
     def __cinit__(self, tuple inputs, Column links not None, Column forward not None, Column amends,
                   Column identities, Column priorities, list flags not None, list successions not None,
                   uint32_t compared_parts, bint cuts_at_jumps, int64_t mapped_from,
-                  Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None):
+                  Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None,
+                  int64_t timeline=0):
         cdef InputField field
         cdef Py_ssize_t i
         index = [each for each in (forward, amends, identities, mutable_checksums, priorities) if each is not None]
@@ -99,7 +101,7 @@ cdef class Appender:
         self.identities = identities
         self.mutable_checksums = mutable_checksums
         self.priorities = priorities
-        self.mapped_from = mapped_from
+        self.mapped_from, self.timeline = mapped_from, timeline
         self.least_backlog, self.most_backlog = backlog_rows
         leaves = self.root.leaves()
         self.width = len(leaves)
@@ -197,9 +199,9 @@ cdef class Appender:
             else:
                 with nogil:
                     self.digest(&job)
-            streams.forget_if_forked()
             self.prepare(rows)
             self.store(&job, streams)
+            count_write(rows)
             return job.start
         except StaleRead:
             return -1
@@ -361,6 +363,7 @@ cdef class Appender:
             self.cursor.unlock()
             raise Backlog
         job.start = bounds.stop
+        streams.follow(self.timeline)
         for c in range(self.pack_count):
             if not (<PackWrite>job.pack_writes[c]).resolve(job.start):
                 self.cursor.unlock()
@@ -477,7 +480,6 @@ cdef class Appender:
             raise ValueError("each stream needs one flag")
         if self.cursor.is_stale():
             return False
-        streams.forget_if_forked()
         try:
             self.cursor.acquire(&self.cursor.live.append_lock)
         except StaleRead:
@@ -486,6 +488,8 @@ cdef class Appender:
             self.cursor.unlock()
             self.cursor.checked_bounds()  # This raises if the cursor is damaged.
             return False
+        streams.follow(self.timeline)
+        count_write(0)
         for i in range(streams.count):
             stream = &streams.each[i]
             if (where is not None and not where[i]) or (stream.over and not abandon):
@@ -525,11 +529,12 @@ cdef class Appender:
             raise ValueError("each stream needs two fingerprints")
         if self.cursor.is_stale():
             raise StaleRead
-        streams.forget_if_forked()
         self.cursor.acquire(&self.cursor.live.append_lock)
         if self.cursor.has_changed() or not self.cursor.read_bounds(&bounds):
             self.cursor.unlock()
             raise StaleRead
+        streams.follow(self.timeline)
+        count_write(0)
         for i in range(streams.count):
             if streams.each[i].last_id >= 0 or not bounds.start <= ids[i] < bounds.stop:
                 continue

@@ -171,7 +171,7 @@ cdef class Column:
             return fd if fd >= 0 else self.fail(WRONG_SIZE, chunk, fault)
         fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
         # The revision is checked after the open, since the name may belong to another task or field by now.
-        if mm_load(&self.cursor.live.revision) != self.cursor.known_revision:
+        if mm_load(&self.cursor.live.revision) != self.cursor.known_revision or self.cursor.is_abandoned():
             if fd >= 0:
                 close(fd)
             return self.fail(STALE, chunk, fault)

@@ -5,6 +5,7 @@
 # - The stored range begins at `start`, which is max(floor, stop - capacity) and never falls.
 # - `stop`, `floor` and `capacity` change only under the append lock, or while `revision` is odd.
 # - `revision` is odd while the task's fields or existence are being changed. No append runs then.
+# - A rewind *abandons* the file, and puts another in its place. So no map ever sees the stored range fall.
 #
 # The append lock and the update lock are words that hold 0 or their owner's token (see lock_file.pxi). Taking one
 # costs no system call. A waiter asks the lock file whether the owner lives, and takes the lock from an owner that has
@@ -36,7 +37,8 @@ cdef struct CursorState:
     int64_t home
     int64_t sync_failed
     float largest_mass  # New steps get this value in the column of priorities.
-    int64_t[2] padding  # Appends, counters and updates keep out of each other's cache lines.
+    int64_t abandoned_from  # Once the cursor is abandoned: the first id that the rewind may give out again.
+    int64_t padding  # Appends, counters and updates keep out of each other's cache lines.
     int64_t[COUNTERS] counters
     int64_t[5] more_padding
     int64_t update_lock
@@ -55,6 +57,8 @@ cdef enum:
 
 cdef int64_t LIVE_MAGIC = 0x31_65_76_69_6c_2d_6d_6d  # "mm-live1"
 cdef int64_t ID_LIMIT = <int64_t>1 << 62  # All ids lie below it, so the sum of two cannot overflow.
+
+cdef int64_t ABANDONED = ID_LIMIT - 1  # The revision of an abandoned cursor. It is odd, so the cursor stays stale.
 
 CURSOR_BYTES = LIVE_BYTES
 
@@ -91,8 +95,9 @@ cdef class Cursor:
     cdef readonly int cold_batches  # How many more batches count as cold. See cold_reads.pxi.
     cdef public int64_t known_revision  # The revision at which the caller read the task's record.
     cdef public int64_t no_discards_at  # A `labels_version` at which no step was discarded, or -1.
-    cdef bytes watched_path
-    cdef int64_t watched_ns  # The file's change time when it was mapped.
+    cdef bytes watched_name
+    cdef const char *watched_path  # The bytes of that name, for use without the GIL, or NULL.
+    cdef int64_t watched_ns  # The watched file's change time when the watch began.
     cdef bint is_pausing  # Whether this cursor holds off the appends of all others. It may still append itself.
     cdef bint frozen  # Whether `freeze` has made this cursor.
     cdef Cursor source  # A frozen cursor shares the map of this one.
@@ -116,8 +121,7 @@ cdef class Cursor:
         else:
             path = os.fsencode(name)
             if watched:
-                self.watched_path = path
-                self.watched_ns = mm_change_time(locks.directory.fd, path)
+                self.watch(name)
             fd = open_sized(locks.directory.fd, path, O_RDWR if writable else O_RDONLY, LIVE_BYTES, &code)
             if fd >= 0:
                 address = mmap(NULL, LIVE_BYTES, PROT_READ | (PROT_WRITE if writable else 0), MAP_SHARED, fd, 0)
@@ -132,6 +136,12 @@ cdef class Cursor:
         if self.live != NULL and not self.frozen:
             munmap(self.live, LIVE_BYTES)
 
+    def watch(self, str name not None):
+        """Count as `superseded` once the file of that name is changed, created or replaced."""
+        self.watched_name = os.fsencode(name)
+        self.watched_path = self.watched_name
+        self.watched_ns = mm_change_time(self.locks.directory.fd, self.watched_path)
+
     def freeze(self):
         """Return a read-only cursor whose stored range stays as it is now."""
         cdef Cursor frozen = Cursor.__new__(Cursor)
@@ -141,6 +151,8 @@ cdef class Cursor:
         frozen.live, frozen.locks, frozen.name = self.live, self.locks, self.name
         frozen.private, frozen.cold_batches = self.private, self.cold_batches
         frozen.known_revision = self.known_revision
+        if self.private:
+            frozen.watched_path, frozen.watched_ns = self.watched_path, self.watched_ns
         frozen.frozen_bounds = self.checked_bounds()
         return frozen
 
@@ -207,9 +219,18 @@ cdef class Cursor:
         return (self.has_changed() or (self.known_revision & 1 and not self.is_pausing)
                 or (self.private and not self.is_final) or self.locks.alarm or self.is_superseded())
 
-    cdef inline bint is_superseded(self) noexcept:
-        return (self.watched_path is not None
+    cdef inline bint is_superseded(self) noexcept nogil:
+        return (self.watched_path != NULL
                 and mm_change_time(self.locks.directory.fd, self.watched_path) != self.watched_ns)
+
+    cdef inline bint is_abandoned(self) noexcept nogil:
+        """Return whether a rewind has put other files under the task's names. A private cursor must `watch` for it."""
+        return self.is_superseded() if self.private else mm_load(&self.live.revision) == ABANDONED
+
+    @property
+    def abandoned_from(self):
+        """None, or if a rewind has abandoned this cursor, the first id that may be given out again."""
+        return mm_load(&self.live.abandoned_from) if self.is_abandoned() else None
 
     @property
     def superseded(self):
@@ -287,6 +308,11 @@ cdef class Cursor:
                 mm_load(&self.live.counters[ENDS_MARKED]), mm_load(&self.live.counters[VALUES_UPDATED]))
 
     @property
+    def priority_changes(self):
+        """A value that changes whenever an update of priorities begins or ends."""
+        return mm_load(&self.live.changes_begun), mm_load(&self.live.changes_ended)
+
+    @property
     def capacity(self):
         return mm_load(&self.live.capacity)
 
@@ -342,6 +368,38 @@ cdef class Cursor:
             nap_us = min(2 * nap_us, LONGEST_NAP_US)
             PyErr_CheckSignals()
 
+    cdef bint acquire_by(self, int64_t *word, int64_t deadline_ns) noexcept nogil:
+        """Take a lock as `acquire` does, but give up at the deadline. Return whether it was taken."""
+        cdef int64_t owner
+        cdef int spin
+        while self.writable and self.locks.token:
+            for spin in range(SPINS):
+                owner = mm_load(word)
+                if owner == 0 and mm_swap_if(word, 0, self.locks.token):
+                    return True
+                mm_pause()
+            if owner != 0 and not self.locks.token_lives(owner) and mm_swap_if(word, owner, self.locks.token):
+                return True
+            if mm_now_ns() > deadline_ns:
+                break
+            sched_yield()
+        return False
+
+    def hold_updates(self, double patience_s):
+        """Hold off updates of values and priorities until `release_updates`.
+
+        Return False, with nothing held, if a running update takes longer than `patience_s` or the cursor is read-only.
+        """
+        cdef bint is_held = self.acquire_by(&self.live.update_lock, 0)
+        if not is_held:
+            with nogil:
+                is_held = self.acquire_by(&self.live.update_lock, mm_now_ns() + <int64_t>(1e9 * patience_s))
+        return is_held
+
+    def release_updates(self):
+        self.require_writable()
+        mm_store(&self.live.update_lock, 0)
+
     cdef inline void unlock(self) noexcept nogil:
         """Release the append lock."""
         mm_store(&self.live.append_lock, 0)
@@ -379,7 +437,7 @@ cdef class Cursor:
             self.live.closed_stop = -1
             self.live.sync_failed = 0
         # The revision moves on to the next even number. The mask also brings a damaged one back into range.
-        mm_store(&self.live.revision, (self.live.revision & (ID_LIMIT - 2)) + 2)
+        mm_store(&self.live.revision, (self.live.revision & (ID_LIMIT // 2 - 2)) + 2)
         mm_store(&self.live.magic, LIVE_MAGIC)
 
     def resize(self, int64_t capacity, bint clear):
@@ -400,6 +458,12 @@ cdef class Cursor:
     def end_change(self):
         self.require_writable()
         mm_store(&self.live.revision, (self.live.revision | 1) + 1)
+
+    def abandon(self, int64_t from_id):
+        """Make every map of this file stale for good. The ids from `from_id` on may be given out again."""
+        self.require_writable()
+        mm_store(&self.live.abandoned_from, from_id)
+        mm_store(&self.live.revision, ABANDONED)
 
     def begin_pause(self):
         """Hold off appends as `begin_change` does, except those that go through this cursor."""

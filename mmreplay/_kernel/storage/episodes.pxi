@@ -160,14 +160,15 @@ cdef struct Stream:
 
 @cython.final
 cdef class Streams:
-    """The state of a writer's `count` streams, one for each environment. A forked child starts them afresh.
+    """The state of a writer's `count` streams, one for each environment.
 
-    `cuts` says whether the writer begins a new episode at a jump.
+    They start afresh in a forked child, and after a rewind. `cuts` says whether the writer begins a new episode at a jump.
     """
 
     cdef Stream *each
     cdef Py_ssize_t count
     cdef uint64_t lineage
+    cdef int64_t timeline  # The timeline that the streams' steps belong to. See `Appender`.
     cdef int cuts
 
     def __cinit__(self, Py_ssize_t count, int cuts=CUTS_AS_THE_TASK):
@@ -187,15 +188,17 @@ cdef class Streams:
             self.each[i].last_id = self.each[i].pending = -1
             self.each[i].over = True
 
-    def last_ids(self):
-        """Return the id of each stream's newest step, or -1 where it has none."""
-        self.forget_if_forked()
+    def last_ids(self, timeline=None):
+        """Return the id of each stream's newest step, or -1 where it has none, or none in the given timeline."""
+        if self.lineage != process_lineage or (timeline is not None and <int64_t>timeline != self.timeline):
+            return np.full(self.count, -1, np.int64)
         return np.array([self.each[i].last_id for i in range(self.count)], np.int64)
 
-    cdef inline void forget_if_forked(self) noexcept:
-        """Forget the streams if this process was forked since they were last used."""
-        if self.lineage != process_lineage:
+    cdef inline void follow(self, int64_t timeline) noexcept:
+        """Forget the streams if a fork or a rewind has come since they were last used. It needs the append lock."""
+        if self.lineage != process_lineage or self.timeline != timeline:
             self.forget()
+            self.timeline = timeline
 
 
 cdef inline Link link_after(const Link *last, int64_t distance, bint over) noexcept nogil:

@@ -232,10 +232,6 @@ cdef class UpdateJournal:
         mm_acquire_fence()
         return mm_load(&self.head.sequence) & INT64_MAX if self.exists() else 0
 
-    def abandoned_below(self):
-        """Return the id below which evicted steps may be half updated for good."""
-        return mm_load(&self.head.abandoned_below) if self.exists() else 0
-
     cdef int mend_rows(self, int64_t began, tuple columns, const int64_t *ids, Py_ssize_t count,
                        const Target *targets) except -1:
         """Copy again those steps in the targets that an update may have torn.
@@ -246,8 +242,9 @@ cdef class UpdateJournal:
         cdef int64_t now = self.sequence()
         cdef Py_ssize_t i
         # A journal that is absent now may have been deleted with its task. On an overlay file system, a writer
-        # changes a copy of the journal, which this map does not show.
-        if (self.head == NULL and (began or self.cursor.has_changed())) or self.cursor.is_superseded():
+        # changes a copy of the journal, which this map does not show. After a rewind, it may be another journal.
+        if ((self.head == NULL and (began or self.cursor.has_changed())) or self.cursor.is_superseded()
+                or self.cursor.is_abandoned()):
             raise StaleRead
         if self.head == NULL:
             return 0

@@ -85,6 +85,7 @@ cdef class Updater:
             if fault.code:
                 raise_fault(&fault)
             first += steps
+            count_write(0)
         end_batch(self.cursor, began, count * len(needed))
 
     def finish(self):

@@ -43,5 +43,7 @@ cdef extern from "system/system.h" nogil:
     int sched_yield()
     int unlinkat(int directory, const char *path, int flags)
     int renameat(int old_directory, const char *old, int new_directory, const char *new)
+    int linkat(int directory, const char *path, int new_directory, const char *new_path, int flags)
+    const int AT_SYMLINK_FOLLOW
 
 IS_PORTABLE = bool(MM_IS_PORTABLE)  # Whether this build makes the system calls of macOS, and not those of Linux.

@@ -12,7 +12,7 @@ cdef enum:
     WRONG_SIZE = -1
 
 cdef enum Action:
-    START_SYNC, SYNC, WRITE, RENAME, REMOVE, SET_TIME
+    START_SYNC, SYNC, WRITE, RENAME, LINK, REMOVE, SET_TIME
 
 # One file of the list that `Directory.apply` works through.
 cdef struct Operation:
@@ -73,6 +73,8 @@ cdef int perform(int directory, Action action, Operation *operation, bint is_las
     cdef int code = 0
     if action == RENAME:
         return errno if renameat(directory, operation.path, directory, operation.argument) != 0 else 0
+    if action == LINK:
+        return errno if linkat(directory, operation.path, directory, operation.argument, AT_SYMLINK_FOLLOW) != 0 else 0
     if action == SET_TIME:
         mm_set_time(directory, operation.path, (<const int64_t *>operation.argument)[0])
         return 0
@@ -239,6 +241,10 @@ cdef class Directory:
 
     def rename(self, list names, list new_names):
         self.apply(RENAME, names, [os.fsencode(name) for name in new_names])
+
+    def link(self, list names, list new_names):
+        """Make hard links to files, in order."""
+        self.apply(LINK, names, [os.fsencode(name) for name in new_names])
 
     def remove(self, list names):
         """Delete files, in order. One that is absent is no error."""

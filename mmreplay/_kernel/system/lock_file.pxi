@@ -150,7 +150,7 @@ cdef class LockFile:
             raise self.directory.failure(-held, self.name)
         return held == 1
 
-    cdef bint token_lives(self, int64_t token) noexcept:
+    cdef bint token_lives(self, int64_t token) noexcept nogil:
         """Return whether the writing handle with that token is still open."""
         if token == self.token:
             return True

@@ -23,3 +23,22 @@ def wait_until_empty(set running not None):
     while running:
         with nogil:
             usleep(50)
+
+
+# Each thread counts its own writes. A prefetching iterator learns from that whether its batches are out of date.
+
+cdef extern from *:
+    """static _Thread_local int64_t mm_own_writes, mm_own_steps;"""
+    int64_t mm_own_writes, mm_own_steps
+
+
+cpdef inline void count_write(int64_t steps) noexcept:
+    """Count a call of this thread that has changed a task, and the steps that it has added."""
+    global mm_own_writes, mm_own_steps
+    mm_own_writes += 1
+    mm_own_steps += steps
+
+
+def own_writes():
+    """Return (how many calls of this thread have changed any task, how many steps they have added)."""
+    return mm_own_writes, mm_own_steps

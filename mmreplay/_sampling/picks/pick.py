@@ -45,7 +45,7 @@ class Pick(metaclass=PicklesByPublicName):
     """
 
     is_stateless: ClassVar[bool] = True
-    """Whether drawing leaves the pick as it was. If not, it overrides the four methods from `lock` on."""
+    """Whether drawing leaves the pick as it was. If not, it overrides the six methods from `lock` on."""
 
     zero_masses_reason: ClassVar[str] = ""
     """The words that complete "the task has ..." in the `EmptyError`, if the pick raises `ZeroMasses`."""
@@ -96,3 +96,10 @@ class Pick(metaclass=PicklesByPublicName):
         Return whether it was.
         """
         return True
+
+    def position_text(self) -> str:
+        """Return where the pick stands, for a checkpoint, which holds only plain data."""
+        return ""
+
+    def move_to(self, text: str) -> None:
+        """Put the pick where `position_text` found it. Empty text stands for the beginning."""

@@ -103,12 +103,10 @@ class Shuffled(Pick):
         return "Shuffled()" if self.seed is None else f"Shuffled({self.seed}, {self.rank}, {self.world_size})"
 
     def position_text(self) -> str:
-        """Return where the pick stands in its passes, for a checkpoint that holds only plain data."""
         return repr(self._plain_passes())
 
     def move_to(self, text: str) -> None:
-        """Put the pick where `position_text` found it."""
-        self._passes = {name: _Pass(*current) for name, current in ast.literal_eval(text).items()}
+        self._passes = {name: _Pass(*current) for name, current in ast.literal_eval(text or "{}").items()}
 
     def _plain_passes(self) -> dict[PassName, tuple[Any, ...]]:
         return {name: tuple(current) for name, current in self._passes.copy().items()}

@@ -157,7 +157,8 @@ def test_a_snapshot_has_the_labels_of_steps_that_are_evicted_during_its_commit(p
             patch.setattr(metadata_writer, "commit_metadata", append_and_fold)
             buffer.snapshot(tmp_path / "snapshot")
     with mr.open(tmp_path / "snapshot", "r") as snapshot:
-        assert snapshot["a"].episodes()["good"].tolist() == [True] * 100
+        episodes = snapshot["a"].episodes()
+        assert episodes["good"].any() and (episodes["good"] == (episodes["first_ids"] < 100)).all()
 
 
 def test_the_first_labels_of_a_release_2_task_do_not_end_a_copys_pause(tmp_path, monkeypatch):

@@ -1,7 +1,5 @@
 """An open buffer stays the one that was opened, whatever becomes of its path."""
 
-import errno
-import os
 import pickle
 import shutil
 
@@ -9,6 +7,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._engine.copies.buffers import chunk_files
 from tests.helpers import assert_holds, contents, finish, numbered, start
 
 
@@ -30,11 +29,8 @@ def displaced(request, path, tmp_path):
 @pytest.mark.parametrize("call", ["snapshot", "backup"])
 @pytest.mark.parametrize("has_links", [True, False])
 def test_its_copies_are_its_own(displaced, tmp_path, monkeypatch, call, has_links):
-    def link(*_, **__):
-        raise OSError(errno.EXDEV, "as between two file systems")
-
     if not has_links:
-        monkeypatch.setattr(os, "link", link)
+        monkeypatch.setattr(chunk_files, "_link", lambda *_: False)
     getattr(displaced, call)(tmp_path / "saved")
     with mr.restore(tmp_path / "saved", tmp_path / "restored") as restored:
         assert_holds(restored["a"], 0, 10)

@@ -314,9 +314,9 @@ def test_a_snapshot_takes_no_step_whose_half_update_was_abandoned(buffer, path, 
 
     with updater, mr.open(path, "r") as reader:
         updater.enter_context(stopped_halfway(path))
-        with pytest.raises(mr.errors.StorageError, match="try again"):
-            reader.snapshot(tmp_path / "snapshot", progress=evict_and_kill)
-    assert not (tmp_path / "snapshot").exists()
+        reader.snapshot(tmp_path / "snapshot", progress=evict_and_kill)
+    with mr.open(tmp_path / "snapshot", "r") as snapshot:
+        assert snapshot["a"].start > 0 and not torn(snapshot["a"].read()) and snapshot.verify() == []
 
 
 def test_recovery_leaves_out_an_update_whose_mark_a_power_cut_took(path, tmp_path):

@@ -1,10 +1,11 @@
 """Copies of whole buffers: snapshots and backups, and restoring from them.
 
-Every copy begins as a *capture* (`snapshot.py`), which is a hidden folder that holds the buffer as it stood
-at one moment. Under the metadata lock, the buffer is committed and every needed chunk is hard-linked into the
-folder, so that none can be evicted. After the lock is released, the links to chunks that may still change are
-replaced by copies. The folder is locked while it is in use, and the next capture in the same place deletes
-the folders of dead processes.
+Every copy begins by *pinning* the buffer (`pinning.py`) in a hidden folder, which then holds it as it stood
+at one moment. Immutable chunks are hard-linked there, and mutable ones are copied (`mutable_copy.py`). The
+folder is locked while it is in use, and the next one in the same place deletes the folders of dead processes.
+
+A *capture* (`capture.py`) is a pinned buffer in which the chunks that may still grow, or that hold evicted
+steps, have been replaced by copies.
 
 A snapshot is a capture that is synced and then renamed.
 

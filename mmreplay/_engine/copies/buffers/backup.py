@@ -8,6 +8,8 @@ few, and the last one, which is sent again when it has grown, is a small share o
 chunks that will not change are remembered in the buffer, so that the next backup need not read those chunks.
 
 Backups of one buffer may overlap. They send their pieces side by side, and take turns to finish.
+
+A backup may be a checkpoint. Plain backups and checkpoints share their pieces, but never displace each other.
 """
 
 import hashlib
@@ -21,12 +23,14 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from mmreplay._engine.copies.buffers.capture import CapturedBuffer, CapturedFile, capture
+from mmreplay._engine.copies.buffers.chunk_files import wrong_size
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import CapturedBuffer, CapturedFile, capture, wrong_size
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._files import staging
+from mmreplay._format.checkpoint import id_among
 from mmreplay._format.documents import MALFORMED, seal, unseal
 from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
 from mmreplay._format.names import RUNTIME, ZARR_JSON
@@ -69,29 +73,44 @@ def make_backup(
     """Back the buffer up, and remove all but the newest `keep` backups. `rng_state` goes into the catalog."""
     root = store.root
     store.check(writing=False)
-    path = root.location()
+    require_own_place(root, repository)
+    newest_before = claim(repository, root.catalog().uid)
+    parent = os.path.dirname(root.location())
+    beside = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
+    with capture(store, rng_state, beside, lambda *_: None) as captured:
+        return send_capture(root, captured, repository, keep, newest_before, progress)
+
+
+def require_own_place(root: BufferDirectory, repository: BackupRepository) -> None:
+    """Refuse a local repository that lies inside the buffer, or is another Zarr store."""
     local = repository.local_path
-    if local and staging.is_within(local, path):
-        staging.require_apart(path, local)
+    if local and staging.is_within(local, root.location()):
+        staging.require_apart(root.location(), local)
     if local and os.path.lexists(os.path.join(local, ZARR_JSON)):
         raise ArgumentError(
             f"{repository.name} is a Zarr store or a snapshot; give backups a place of their own"
         )
-    newest_before = _claim(repository, root.catalog().uid)
-    parent = os.path.dirname(path)
-    beside = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
-    with capture(store, rng_state, beside, lambda *_: None) as captured:
-        upload = _Upload(root, captured, repository)
-        upload.send_missing(progress)
-        results: list[Backup] = []
-        # Finishing takes a lock, so it runs in another thread. Otherwise a signal handler that makes a backup
-        # could wait forever for the lock that its own, interrupted thread holds.
-        finish = partial(upload.finish, keep)
-        run_in_threads(finish, [newest_before], lambda _, result: results.append(result))
-        return results[0]
 
 
-def _claim(repository: BackupRepository, buffer_uid: str) -> int:
+def send_capture(
+    root: BufferDirectory,
+    captured: CapturedBuffer,
+    repository: BackupRepository,
+    keep: int,
+    newest_before: int,
+    progress: Progress,
+) -> Backup:
+    """Make a capture the next backup. `newest_before` is what `claim` has returned."""
+    sender = _CaptureSender(root, captured, repository)
+    sender.send_missing(progress)
+    results: list[Backup] = []
+    # Finishing takes a lock, so it runs in another thread. Otherwise a signal handler that makes a backup
+    # could wait forever for the lock that its own, interrupted thread holds.
+    run_in_threads(partial(sender.finish, keep), [newest_before], lambda _, result: results.append(result))
+    return results[0]
+
+
+def claim(repository: BackupRepository, buffer_uid: str) -> int:
     """Make the repository this buffer's, and return the number of its newest backup, or 0.
 
     Refuse one that holds another buffer's backups, since removing old backups would destroy those.
@@ -122,6 +141,19 @@ def _newest(repository: BackupRepository, numbers: list[int], count: int) -> dic
     return manifests
 
 
+def _kept_after(manifests: dict[int, Manifest], new: Manifest, keep: int) -> dict[int, Manifest]:
+    """Return the newest `keep` manifests of the new one's kind, and all those of other kinds."""
+
+    def kind(manifest: Manifest) -> tuple[bool, bool]:
+        return manifest.checkpoint_id is None, manifest.has_steps
+
+    alike = [
+        (each.checkpoint_id or "", number) for number, each in manifests.items() if kind(each) == kind(new)
+    ]
+    displaced = {number for _, number in sorted(alike)[:-keep]}
+    return {number: manifest for number, manifest in manifests.items() if number not in displaced}
+
+
 def _cut_into_pieces(file: CapturedFile) -> Iterator[_PieceLocation]:
     """Yield the pieces of a file. Their sizes are powers of two that grow with the offset in the array."""
     offset = 0
@@ -132,7 +164,7 @@ def _cut_into_pieces(file: CapturedFile) -> Iterator[_PieceLocation]:
         offset += size_bytes
 
 
-class _Upload:
+class _CaptureSender:
     """The sending of one capture to a repository."""
 
     def __init__(self, root: BufferDirectory, captured: CapturedBuffer, repository: BackupRepository) -> None:
@@ -202,9 +234,11 @@ class _Upload:
         repository = self._repository
         with self._take_turn():
             numbers = repository.numbers()
-            earlier = _newest(repository, numbers, max(keep - 1, 1))
+            earlier = _newest(repository, numbers, len(numbers))
+            is_plain = id_among(self._locations) is None
             for number, other in earlier.items():
-                if number > newest_before and other.taken_ns > self._captured.taken_ns:
+                is_later = number > newest_before and other.taken_ns > self._captured.taken_ns
+                if is_later and is_plain and other.checkpoint_id is None:
                     # A backup of a later moment has finished first, so it stands in for this one.
                     return self._result(number, manifest_bytes=0)
             # Another backup may have removed some of the pieces meanwhile, since no manifest named them yet.
@@ -212,12 +246,12 @@ class _Upload:
             files = {file.name: (file.size_bytes, self._pieces(file.name)) for file in self._captured.files}
             manifest = Manifest(self._captured.catalog.uid, self._captured.taken_ns, files)
             number = repository.publish(manifest)
-            kept = earlier if keep > 1 else {}
+            kept = _kept_after(earlier | {number: manifest}, manifest, keep)
             # Where backups cannot take turns, others may have appeared by now. They are kept.
             later = [other for other in repository.numbers() if other not in (*numbers, number)]
-            kept |= _newest(repository, later, keep)
-            needed = {digest for backup in (manifest, *kept.values()) for digest, _ in backup.pieces}
-            repository.remove(set(numbers) - kept.keys(), {digest for digest, _ in present} - needed)
+            kept |= _newest(repository, later, len(later))
+            needed = {digest for backup in kept.values() for digest, _ in backup.pieces}
+            repository.remove({*numbers, number} - kept.keys(), {digest for digest, _ in present} - needed)
             if self._root.writable:
                 self._save_digests()
         return self._result(number, len(manifest.encode()))

@@ -133,15 +133,17 @@ class BackupRepository(Closing):
         """
         if number is not None:
             with suppress(NotFoundError):
-                return number, self.manifest(number)
+                manifest = self.manifest(number)
+                if manifest.has_steps:
+                    return number, manifest
         numbers = self.numbers_to_read()
-        if not numbers:
-            raise NotFoundError(ENOENT, f"there is no backup or snapshot at {self.name}")
-        if number is None:
-            number = numbers[-1]
-        elif number not in numbers:
+        if numbers and number is not None:
             raise NotFoundError(ENOENT, f"{self.name} has no backup {number}; it keeps {numbers[-20:]}")
-        return number, self.manifest(number)
+        for newest in reversed(numbers):
+            manifest = self.manifest(newest)
+            if manifest.has_steps:  # The checkpoint of a read-only handle is no backup of the buffer.
+                return newest, manifest
+        raise NotFoundError(ENOENT, f"there is no backup or snapshot at {self.name}")
 
     def publish(self, manifest: Manifest) -> int:
         """Make the objects durable, and then store the manifest under the next number. Return that number.

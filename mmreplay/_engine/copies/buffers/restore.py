@@ -12,15 +12,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from errno import EAGAIN, EBUSY, ENOSPC
 
+from mmreplay._engine.copies.buffers.capture import capture
 from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import capture, finish_buffer
+from mmreplay._engine.copies.buffers.snapshot import copy_checkpoints, finish_buffer
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._files import staging
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
-from mmreplay._format.manifest import Manifest, Piece, with_offsets
-from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, escape
+from mmreplay._format.manifest import Files, Piece, with_offsets
+from mmreplay._format.names import CHECKPOINT, CHECKPOINTS, INDEX, RUNTIME, ZARR_JSON, escape
 from mmreplay._format.record import decode_owner
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
@@ -38,6 +39,7 @@ def restore_snapshot(source: str, path: str, replace: bool, progress: Progress) 
         _check_target(path, replace)
         _require_whole(store)
         with capture(store, store.root.catalog().rng_state, os.path.dirname(path), progress) as captured:
+            copy_checkpoints(store.root, captured.path)
             _install(captured.path, path, replace)
 
 
@@ -47,15 +49,10 @@ def restore_backup(
     """Make the buffer at `path` a copy of the backup with that number, or of the newest."""
     number, manifest = repository.find_manifest(number)
     _check_target(path, replace)
+    # A backup may be a checkpoint. What that holds beside the buffer stays where it is.
+    names = [name for name in manifest.files if name.partition("/")[0] != CHECKPOINT]
     with staging.stage(os.path.dirname(path)) as staged:
-        try:
-            _download(repository, manifest, staged, progress)
-        except DamagedError:
-            if number not in repository.numbers_to_read():
-                raise StorageError(
-                    EAGAIN, f"newer backups displaced number {number} meanwhile; try again"
-                ) from None
-            raise
+        download(repository, number, {name: manifest.files[name] for name in names}, staged, progress)
         _install(staged, path, replace)
 
 
@@ -72,9 +69,9 @@ def _require_whole(store: BufferStore) -> None:
             raise DamagedError(f"task {name!r} in {store.root.path} has lost steps; see `mmreplay repair`")
 
 
-def _download(repository: BackupRepository, manifest: Manifest, path: str, progress: Progress) -> None:
-    """Write the files of a backup into a new directory. A piece that occurs several times is fetched once."""
-    total_bytes = sum(size for _, pieces in manifest.files.values() for _, size in pieces)
+def download(repository: BackupRepository, number: int, files: Files, path: str, progress: Progress) -> None:
+    """Write files of the backup with that number into a new directory. A repeated piece is fetched once."""
+    total_bytes = sum(size for _, pieces in files.values() for _, size in pieces)
     os.mkdir(path)
     free_bytes = shutil.disk_usage(path).free
     if total_bytes > free_bytes:
@@ -82,7 +79,7 @@ def _download(repository: BackupRepository, manifest: Manifest, path: str, progr
             ENOSPC, f"the backup holds {total_bytes} bytes, and the disk has {free_bytes} free"
         )
     targets: dict[Piece, list[tuple[str, int]]] = {}  # The files and offsets at which each piece occurs.
-    for name, (size_bytes, pieces) in manifest.files.items():
+    for name, (size_bytes, pieces) in files.items():
         file = os.path.join(path, name)
         os.makedirs(os.path.dirname(file), exist_ok=True)
         with open(file, "xb") as opened:
@@ -100,7 +97,14 @@ def _download(repository: BackupRepository, manifest: Manifest, path: str, progr
         return len(content) * len(targets[piece])
 
     advance = progress_counter(progress, total_bytes)
-    run_in_threads(receive, targets, lambda _, size: advance(size), repository.threads)
+    try:
+        run_in_threads(receive, targets, lambda _, size: advance(size), repository.threads)
+    except DamagedError:
+        if number not in repository.numbers_to_read():
+            raise StorageError(
+                EAGAIN, f"newer backups displaced number {number} meanwhile; try again"
+            ) from None
+        raise
 
 
 def _check_target(path: str, replace: bool) -> None:
@@ -146,10 +150,10 @@ def _require_only_a_buffer(path: str) -> None:
     except NotFoundError:
         return  # The directory is empty.
     except DamagedError:  # With the catalog lost, a task is recognised by its index or its record, below.
-        ours = {RUNTIME, ZARR_JSON} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
+        ours = {RUNTIME, CHECKPOINTS, ZARR_JSON} if os.path.isdir(os.path.join(path, RUNTIME)) else set()
     else:
         with closing(root):
-            ours = {RUNTIME, ZARR_JSON, *map(escape, root.catalog().task_ids)}
+            ours = {RUNTIME, CHECKPOINTS, ZARR_JSON, *map(escape, root.catalog().task_ids)}
     directory = core.Directory(path)
     for name in set(directory.names(".")) - ours - {"lost+found"}:
         document = directory.read(f"{name}/{ZARR_JSON}", MAX_DOCUMENT_BYTES) or b""

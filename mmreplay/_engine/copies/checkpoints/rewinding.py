@@ -1,0 +1,119 @@
+"""Rewinding a buffer to one of its checkpoints.
+
+All that can fail comes first, while the writers go on: the checkpoint is checked, and a copy of it that may
+be written to is staged and synced. That copy is then swapped for the buffer's tasks.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture
+from mmreplay._engine.copies.buffers.snapshot import finish_buffer
+from mmreplay._engine.copies.checkpoints import folder
+from mmreplay._engine.durability.rewinding import Bounds, swap_in
+from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
+from mmreplay._format import record as task_record
+from mmreplay._format.catalog import Rewinding
+from mmreplay._format.checkpoint import CheckpointRecord, HandleState, displaced, is_undo, new_id, record_name
+from mmreplay._format.names import ZARR_JSON, escape
+from mmreplay._kernel import core
+from mmreplay.errors import ArgumentError, DamagedError, StorageError
+
+Swap = Callable[[HandleState, str | None], None]
+"""A function that carries a staged rewind out, under the metadata lock.
+
+It takes the undo's state, and the undo's id or None for a new one. After `StalledProcess`, call it again.
+"""
+
+
+def require_own(store: BufferStore, buffer_uid: str, what: str) -> None:
+    """Refuse the checkpoint of another buffer, unless this one is new and so may become that buffer.
+
+    `what` names the checkpoint in the message.
+    """
+    root = store.root
+    if buffer_uid != root.catalog().uid:
+        stops = (store.log(name, task_id).bounds()[1] for name, task_id in root.catalog().task_ids.items())
+        if not root.writable or any(stops):
+            raise _other_buffer(root, what)
+
+
+def _other_buffer(root: BufferDirectory, what: str) -> ArgumentError:
+    remedy = (
+        "rewind before any step is added, or in a new directory" if root.writable else "use another place"
+    )
+    return ArgumentError(
+        f"{what} belongs to another buffer than {root.path}, so nothing was changed; {remedy}"
+    )
+
+
+@contextmanager
+def staged_rewind(store: BufferStore, record: CheckpointRecord) -> Iterator[Swap]:
+    """Prepare to rewind to a local checkpoint that was found intact, and yield the function that does it."""
+    root = store.root
+    store.check(writing=True)
+    path = root.checkpoint_path(record.id)
+    require_own(store, record.buffer_uid, f"checkpoint {record.id}")
+    with ExitStack() as stack:
+        try:
+            source = stack.enter_context(closing(BufferStore(path, "r", sync_every_s=None)))
+            captured = stack.enter_context(capture(source, None, folder.runtime_path(root), lambda *_: None))
+        except StorageError:
+            folder.require_present(path)
+            raise
+        _advance_file_times(root, captured)
+        finish_buffer(captured.path, root.locks.home())
+        yield partial(_swap, store, record, captured)
+
+
+def _advance_file_times(root: BufferDirectory, captured: CapturedBuffer) -> None:
+    """Give the files that are new a second which no file of that name has had, for copying tools to see."""
+    tasks = captured.catalog.task_ids
+    times_ns = {escape(name): root.next_mtime_ns(task_record.record_name(name)) + SECOND_NS for name in tasks}
+    names = [file.name for file in captured.files if file.name != ZARR_JSON]
+    new = [name for name in names if os.stat(os.path.join(captured.path, name)).st_nlink == 1]
+    core.Directory(captured.path).set_times(new, [times_ns[name.partition("/")[0]] for name in new])
+
+
+def _swap(
+    store: BufferStore,
+    record: CheckpointRecord,
+    captured: CapturedBuffer,
+    state: HandleState,
+    undo_id: str | None,
+) -> None:
+    root = store.root
+    folder.require_present(root.checkpoint_path(record.id))  # Readers need it while the files are moved.
+    old = root.catalog()
+    for name, task_id in old.task_ids.items():
+        with suppress(DamagedError):  # A damaged task goes into the undo as it is.
+            store.attach(name, task_id)
+    is_own = old.uid == record.buffer_uid
+    undo_id = (undo_id or new_id(root.checkpoint_ids(), is_undo=True)) if is_own else None
+
+    def describe_undo(bounds: Bounds) -> dict[str, bytes]:
+        if undo_id is None:
+            if len(bounds) < len(old.task_ids) or any(stop for _, stop in bounds.values()):
+                raise _other_buffer(root, f"checkpoint {record.id}")
+            return {}
+        undo = CheckpointRecord(undo_id, old.uid, time.time_ns(), record.keep, bounds, state)
+        catalog = replace(old, rng_state=json.dumps(state.rng_state))
+        return {ZARR_JSON: catalog.encode(), record_name(undo_id): undo.encode()}
+
+    old_tasks = [(name, id, record.bounds.get(name, (0, 0))[1]) for name, id in old.task_ids.items()]
+    rewinding = Rewinding(record.id, undo_id, root.timeline() + 1, old_tasks)
+    catalog = replace(captured.catalog, format=max(old.format, captured.catalog.format))
+    swap_in(root, captured.path, catalog, rewinding, describe_undo)
+
+
+def prune_undos(store: BufferStore, record: CheckpointRecord) -> None:
+    """Remove old undos after a rewind to that checkpoint. A run that keeps failing would fill the disk."""
+    folder.remove(
+        store, lambda ids: (id for id in displaced(ids, record.keep) if is_undo(id) and id != record.id)
+    )
