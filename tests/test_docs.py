@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+import mmreplay as mr
 from mmreplay._cli import command
 from mmreplay._engine.durability.store import _open_stores
 from tests.helpers import ROOT, extra, require
@@ -51,6 +52,9 @@ def test_the_commands(tmp_path):
     lines = re.findall(r"^mmreplay .*", (ROOT / "docs/command-line.md").read_text(), re.MULTILINE)
     assert {line.split()[1] for line in lines} == set(command.commands)
     for line in lines:
+        if line.startswith("mmreplay checkpoints"):  # Only a program takes one.
+            with mr.open(tmp_path / "run/replay.zarr") as buffer:
+                buffer.checkpoint()
         subprocess.run([sys.executable, "-m", *shlex.split(line)], cwd=tmp_path, check=True)
 
 

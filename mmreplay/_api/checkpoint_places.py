@@ -105,9 +105,11 @@ class CheckpointPlaces(Closing):
 
     def default_id(self) -> str | None:
         """Return the newest that is no undo. A reader prefers its own kind, which has no steps."""
-        saved = [id for id in self.ids if not is_undo(id)]
+        is_reader = not self._store.root.writable
+        # A reader's run lies at its backup. The data's own checkpoints are those of another run.
+        saved = [id for id in (self._remote if is_reader and self._backup else self.ids) if not is_undo(id)]
         stepless = {id for id, each in self._remote.items() if not each.manifest.has_steps}
-        preferred = [id for id in saved if (id in stepless) != self._store.root.writable]
+        preferred = [id for id in saved if (id in stepless) == is_reader]
         return max(preferred or saved, default=None)
 
     def choose(self, wanted: Checkpoint | str | None) -> CheckpointRecord | None:

@@ -18,6 +18,7 @@ import numpy as np
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import BaseTask, BaseWriter, Sink
 from mmreplay._api.buffer import Buffer, open, store_of
+from mmreplay._api.checkpoint import Checkpoint, record_of
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
@@ -108,6 +109,16 @@ def commit(task: BaseTask) -> None:
 def buffer_of(source: LocalSteps) -> Buffer:
     """Return the open buffer of a task or selection. Closing it would close the user's own."""
     return Buffer(handle_of(source).buffer)
+
+
+def checkpoint_ids_of(buffer: Buffer) -> list[str]:
+    """Return the ids of the checkpoints in a buffer's directory, without reading any."""
+    return store_of(buffer).root.checkpoint_ids()
+
+
+def file_names_of(checkpoint: Checkpoint) -> list[str]:
+    """Return the keys of `checkpoint.files`, without checking or fetching the files."""
+    return list(record_of(checkpoint).files.names)
 
 
 def uid_of(buffer: Buffer) -> str:

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 import mmreplay
+from mmreplay._cli.checkpoints import checkpoints, rewind
 from mmreplay._cli.episodes import copy, discard, episodes, label
 from mmreplay._cli.exchange import export, import_, record, report
 from mmreplay._cli.info import info
@@ -17,7 +18,7 @@ from mmreplay._cli.output import printable
 from mmreplay._util.urls import redact_message
 
 _FOR_STEPS = [record, info, episodes, label, discard, copy, import_, export, report]
-_FOR_MAINTENANCE = [verify, snapshot, backup, restore, repair]
+_FOR_MAINTENANCE = [verify, checkpoints, rewind, snapshot, backup, restore, repair]
 
 
 @click.group(commands=_FOR_STEPS + _FOR_MAINTENANCE, context_settings={"help_option_names": ["-h", "--help"]})

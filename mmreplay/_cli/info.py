@@ -19,6 +19,7 @@ from rich.text import Text
 
 import mmreplay
 from mmreplay._api import internal
+from mmreplay._cli.checkpoints import checkpoint_line, describe_checkpoint
 from mmreplay._cli.options import flag_option, json_option, storage_option
 from mmreplay._cli.output import counted, printable, progress_bar, say
 from mmreplay._codecs import parse_codec
@@ -36,7 +37,7 @@ _RATE_INTERVALS = 5  # `--watch` averages the steps per second over this many in
 @click.option("--interval", type=click.FloatRange(0.01, 1e6), default=1.0, help="Seconds between looks.")
 @storage_option
 def info(path: str, as_json: bool, watching: bool, interval: float, storage_options: dict[str, Any]) -> None:
-    """Show tasks, fields, steps, episodes, returns and disk use.
+    """Show tasks, fields, steps, episodes, returns, checkpoints and disk use.
 
     For the URL of a backup, only metadata is fetched, so episodes are not counted.
     """
@@ -45,7 +46,8 @@ def info(path: str, as_json: bool, watching: bool, interval: float, storage_opti
     if watching:
         _watch(path, interval, as_json)  # It never returns.
     tasks = []
-    format_errors = []  # A task that needs a newer mmreplay must not hide the others.
+    # Neither a task that needs a newer mmreplay nor a damaged checkpoint may hide the rest.
+    failures: list[Exception] = []
     with (
         mmreplay.open(path, "r", storage_options=storage_options or None) as buffer,
         progress_bar("reading tasks") as show,
@@ -58,14 +60,21 @@ def info(path: str, as_json: bool, watching: bool, interval: float, storage_opti
             except mmreplay.errors.UnknownTaskError:
                 continue  # It was dropped meanwhile.
             except mmreplay.errors.FormatError as error:
-                format_errors.append(error)
+                failures.append(error)
+        try:
+            backup = path if "://" in path else None
+            checkpoints = buffer.checkpoints(backup, storage_options=storage_options or None)
+        except (mmreplay.errors.FormatError, mmreplay.errors.DamagedError) as error:
+            checkpoints = []
+            failures.append(error)
         summary = {"path": buffer.path, "disk_bytes": buffer.disk_bytes(), "tasks": tasks}
+        summary["checkpoints"] = [describe_checkpoint(checkpoint) for checkpoint in checkpoints]
     if as_json:
         click.echo(json.dumps(summary, indent=2))
     else:
         _show(summary)
-    if format_errors:
-        raise format_errors[0]
+    if failures:
+        raise failures[0]
 
 
 def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
@@ -137,6 +146,10 @@ def _show(summary: dict[str, Any]) -> None:
         console.print(Padding(table, (0, 0, 0, 2), expand=False))
         if task["ambiguity"]:
             console.print(printable(task["ambiguity"]), soft_wrap=True)
+    if summary["checkpoints"]:
+        console.print("\ncheckpoints", style="bold")
+    for entry in summary["checkpoints"]:
+        console.print(f"  {printable(checkpoint_line(entry))}", soft_wrap=True)
 
 
 def _task_rows(task: dict[str, Any]) -> Iterator[tuple[str, str]]:

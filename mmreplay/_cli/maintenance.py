@@ -7,10 +7,15 @@ import click
 from rich.filesize import decimal
 
 import mmreplay
+from mmreplay._api import internal
 from mmreplay._api.restore import adopt_saved_rng_state
 from mmreplay._cli.options import flag_option, pairs_option, storage_option
 from mmreplay._cli.output import counted, progress_bar, say, steps_in_tasks
 from mmreplay._util.urls import redact_url
+
+_checkpoints_option = flag_option(
+    "--checkpoints", help="Include the checkpoints, which may hold evicted steps."
+)
 
 
 def _open_to_copy(path: str) -> mmreplay.Buffer:
@@ -28,7 +33,7 @@ def _open_to_copy(path: str) -> mmreplay.Buffer:
 @click.command()
 @click.argument("path")
 def verify(path: str) -> None:
-    """Check every file and step, and name the damaged ones.
+    """Check every file and step, in the checkpoints too, and name the damaged ones.
 
     It writes nothing, and runs beside writers. The exit status is 1 if there is damage.
     """
@@ -38,16 +43,19 @@ def verify(path: str) -> None:
         say(*findings)
         if findings:
             raise click.ClickException(f"{redact_url(path)} is damaged in {counted(len(findings), 'place')}")
-        say(f"{redact_url(path)} is intact: {steps_in_tasks(buffer)}")
+        count = len(internal.checkpoint_ids_of(buffer))
+        also = f", and {counted(count, 'checkpoint')}" if count else ""
+        say(f"{redact_url(path)} is intact: {steps_in_tasks(buffer)}{also}")
 
 
 @click.command()
 @click.argument("path")
 @click.argument("dest")
-def snapshot(path: str, dest: str) -> None:
+@_checkpoints_option
+def snapshot(path: str, dest: str, checkpoints: bool) -> None:
     """Make the new directory DEST a buffer as PATH is now. Writers go on."""
     with _open_to_copy(path) as buffer, progress_bar("copying", in_bytes=True) as show:
-        buffer.snapshot(dest, progress=show)
+        buffer.snapshot(dest, checkpoints=checkpoints, progress=show)
     with mmreplay.open(dest, "r") as copy:
         say(f"{dest}: {steps_in_tasks(copy)}")
 
@@ -58,11 +66,12 @@ def snapshot(path: str, dest: str) -> None:
 @click.option(
     "--keep", type=click.IntRange(1), default=2, show_default=True, help="How many backups to keep."
 )
+@_checkpoints_option
 @storage_option
-def backup(path: str, url: str, keep: int, storage_options: dict[str, Any]) -> None:
+def backup(path: str, url: str, **options: Any) -> None:
     """Send what is new to a directory or an fsspec URL. Writers go on."""
     with _open_to_copy(path) as buffer, progress_bar("backing up", in_bytes=True) as show:
-        done = buffer.backup(url, keep=keep, storage_options=storage_options, progress=show)
+        done = buffer.backup(url, progress=show, **options)
     total, sent = decimal(done.total_bytes), decimal(done.sent_bytes)
     say(f"{redact_url(url)}: backup {done.number} holds {total}, of which {sent} was sent")
 

@@ -118,13 +118,17 @@ def rmtree_in(directory: OpenFile, name: str) -> None:
 
 
 def disk_bytes_in(directory: OpenFile, name: str) -> int:
-    """Return the disk space that a subdirectory takes with all that is in it. Files may vanish meanwhile."""
-    total = 0
+    """Return the disk space that a subdirectory takes. A file counts once, however many links it has there.
+
+    Files may vanish meanwhile.
+    """
+    blocks = {}
     for _, _, files, fd in os.fwalk(name, dir_fd=directory.fd):
         for file in (".", *files):
             with suppress(FileNotFoundError):
-                total += os.stat(file, dir_fd=fd, follow_symlinks=False).st_blocks * 512
-    return total
+                status = os.stat(file, dir_fd=fd, follow_symlinks=False)
+                blocks[status.st_dev, status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())
 
 
 def sync_file(fd: int) -> None:

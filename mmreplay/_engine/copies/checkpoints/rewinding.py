@@ -40,7 +40,7 @@ def require_own(store: BufferStore, buffer_uid: str, what: str) -> None:
     root = store.root
     if buffer_uid != root.catalog().uid:
         stops = (store.log(name, task_id).bounds()[1] for name, task_id in root.catalog().task_ids.items())
-        if not root.writable or any(stops):
+        if any(stops):
             raise _other_buffer(root, what)
 
 
