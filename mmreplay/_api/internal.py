@@ -34,7 +34,8 @@ from mmreplay._engine.query.boundaries import EpisodeOrder as EpisodeOrder  # `o
 from mmreplay._engine.query.boundaries import order_by_episode
 from mmreplay._files import staging
 from mmreplay._format.links import is_marked_end
-from mmreplay._format.names import RUNTIME, ZARR_JSON
+from mmreplay._format.manifest import Manifest
+from mmreplay._format.names import RUNTIME
 from mmreplay._sampling.executor import UNPADDED
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest
@@ -47,7 +48,7 @@ from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch, Path, flatten, nest
-from mmreplay.errors import ArgumentTypeError, ExistsError, FormatError
+from mmreplay.errors import ArgumentTypeError, ExistsError
 
 _T = TypeVar("_T")
 
@@ -126,20 +127,15 @@ def uid_of(buffer: Buffer) -> str:
     return store_of(buffer).uid
 
 
-def newest_backup_with(
-    task_name: str, url: str, storage_options: Mapping[str, Any] | None, content: str
-) -> int | None:
-    """Return the number of the newest backup that has that task, or None if there is no backup at all.
-
-    If there are backups and none has the task, raise a `FormatError` that says they hold no `content`.
-    """
+def newest_backup(
+    url: str, storage_options: Mapping[str, Any] | None, is_wanted: Callable[[Manifest], bool]
+) -> tuple[int, Manifest] | None:
+    """Return the number and the manifest of the newest backup or checkpoint at a URL that is wanted."""
     with BackupRepository(url, storage_options) as repository:
-        numbers = repository.numbers()
-        for number in reversed(numbers):
-            if f"{task_name}/{ZARR_JSON}" in repository.manifest(number).files:
-                return number
-        if numbers:
-            raise FormatError(f"the backups at {repository.name} hold no {content}")
+        for number in reversed(repository.numbers()):
+            manifest = repository.manifest(number)
+            if is_wanted(manifest):
+                return number, manifest
     return None
 
 

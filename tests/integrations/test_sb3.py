@@ -1,7 +1,6 @@
 import pickle
 import re
 import shutil
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +14,7 @@ torch = extra("torch")
 
 from stable_baselines3.common import buffers, callbacks, vec_env  # noqa: E402
 
-from mmreplay.integrations.sb3 import Checkpoints, DiskReplayBuffer  # noqa: E402
+from mmreplay.integrations.sb3 import DiskReplayBuffer  # noqa: E402
 
 IMAGE = gym.spaces.Box(0, 255, (36, 40, 1), np.uint8)
 SPACES = {
@@ -229,52 +228,6 @@ def test_another_environments_task_is_refused(path):
     assert replay.size() == 3
     replay.reset()
     assert (replay.size(), replay.pos) == (0, 0)
-
-
-@pytest.mark.parametrize("scheme", ["", "file://"])
-def test_checkpoints_keep_model_and_buffer_together(path, tmp_path, scheme):
-    class Crash(callbacks.BaseCallback):
-        def _on_step(self):
-            if self.num_timesteps == 37:
-                raise KeyboardInterrupt
-            if self.num_timesteps == 30:
-                means.append(self.training_env.obs_rms.mean.copy())
-            return True
-
-    def env():
-        return vec_env.VecNormalize(make_env())
-
-    means, checkpoints = [], Checkpoints(f"{scheme}{tmp_path}/saved", every=10)
-    assert checkpoints.restore(sb3.SAC, env(), path) is None
-    model = make_model(sb3.SAC, env(), path)
-    with pytest.raises(KeyboardInterrupt):
-        model.learn(100, [checkpoints, Crash()])
-    assert len(list((tmp_path / "saved").glob("manifests/*" if scheme else "*"))) == 2
-
-    with pytest.raises(ValueError, match="which this one would displace"):
-        make_model(sb3.SAC, env(), tmp_path / "afresh").learn(1, checkpoints)
-
-    stock = sb3.SAC("MlpPolicy", env(), buffer_size=50, device="cpu")
-    with pytest.raises(ValueError, match="needs a model with replay_buffer_class"):
-        stock.learn(20, checkpoints)
-    assert stock.num_timesteps == 0
-
-    resumed = checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere", device="cpu")
-    replay = resumed.replay_buffer
-    assert (resumed.num_timesteps, resumed._n_updates, replay.task.stop) == (30, 20, 30)
-    assert replay.buffer.tasks == ["replay"]
-    assert (resumed.get_vec_normalize_env().obs_rms.mean == means[0]).all()
-    checkpoints.stop()
-    resumed.learn(100, checkpoints, reset_num_timesteps=False)
-    # The step that was dropped must not make a false one of the next.
-    with mock.patch.object(resumed.env, "reset", wraps=resumed.env.reset) as reset:
-        resumed.learn(1, reset_num_timesteps=False)
-    assert reset.call_count == 1
-    replay.close()
-    assert checkpoints.restore(sb3.SAC, env(), tmp_path / "elsewhere").num_timesteps == 31
-    folder = checkpoints._dest.removeprefix("file://")
-    with pytest.raises(ValueError, match="pass it"):
-        Checkpoints(folder if scheme else f"file://{folder}", 1).restore(sb3.SAC, env(), tmp_path / "other")
 
 
 @pytest.mark.parametrize("count", [0, 3, 5, 12])
