@@ -26,6 +26,7 @@ from mmreplay._engine.copies.checkpoints.remote import send_missing_checkpoints
 from mmreplay._engine.durability import task_changes
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.step_counts import LocalStepCounter
 from mmreplay._engine.repair.verify import Damage, verify_checkpoints, verify_task
 from mmreplay._format.names import escape
 from mmreplay._sampling import mixing
@@ -245,14 +246,7 @@ class Buffer(BaseBuffer[Task], Checkpointing):
         return self._read_tasks(names, lambda logs: mixing.sample_each(logs, request, n))
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
-        # The stored ranges by task id. A dropped task stays, since its steps still count for `replay_ratio`.
-        bounds: dict[int, tuple[int, int]] = {}
-
-        def count_steps(logs: list[TaskLog]) -> tuple[int, int]:
-            bounds.update({log.id: log.bounds() for log in logs})
-            return sum(start for start, _ in bounds.values()), sum(stop for _, stop in bounds.values())
-
-        return lambda: self._read_tasks(request.shares, count_steps)
+        return LocalStepCounter(lambda: self._read_tasks(request.shares, list))
 
     def _timeline(self) -> Hashable:
         self._handle.store.check(writing=False)

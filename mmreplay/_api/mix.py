@@ -9,6 +9,7 @@ from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._api.handles import read_tasks, update_task_priorities
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.step_counts import LocalStepCounter
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota
 from mmreplay._sampling.request import SampleRequest
@@ -86,12 +87,7 @@ class Mix(Source):
         return tuple(task.log().timeline for task in self._handles)
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
-        def count_steps() -> tuple[int, int]:
-            # A task's steps count once, even if several selections of it are in the mix.
-            bounds = {(task.buffer.path, task.id): task.log().bounds() for task in self._handles}.values()
-            return sum(start for start, _ in bounds), sum(stop for _, stop in bounds)
-
-        return count_steps
+        return LocalStepCounter(lambda: [task.log() for task in self._handles])
 
     def update_priorities(self, batch: Mapping[str, Any], priorities: ArrayLike) -> None:
         """Set the priorities of steps from several sources.

@@ -14,6 +14,7 @@ from mmreplay._engine.live import writes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import SelectedSteps, Selector
 from mmreplay._engine.query.statistics import field_statistics
+from mmreplay._engine.query.step_counts import LocalStepCounter
 from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import execute_drawn
 from mmreplay._sampling.reading import read, require_stored
@@ -63,7 +64,7 @@ class LocalSteps(Selectable):
         return stop - start if step_set is None else step_set.step_count.included
 
     def _step_counter(self, request: SampleRequest) -> StepCounter:
-        return lambda: self._handle.log().bounds()
+        return LocalStepCounter(lambda: [self._handle.log()])
 
     def _timeline(self) -> Hashable:
         return self._handle.log().timeline

@@ -174,6 +174,7 @@ class Random:
     """A handle's random generator. See sampling/random.pxi."""
 
     state: dict[str, Any]
+    is_repeatable: bool
     position_trackers: Final[dict[int, Any]]
     def __init__(self, seed: int | Sequence[int] | None) -> None: ...
     def replace_state(self, old: dict[str, Any], new: dict[str, Any]) -> bool: ...

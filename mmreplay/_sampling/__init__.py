@@ -11,6 +11,7 @@
 | `batches`, `mixing`, `reading` | Running the pick and the view: for `sample`, for shares, for `read`. |
 | `executor` | Copying the rows. |
 | `prefetch`, `random_state` | Drawing batches ahead, and saving the random state meanwhile. |
+| `own_writes`, `replay_ratio` | When what was drawn ahead is out of date, and when an iterator must wait. |
 | `ambiguities` | Refusing the calls that would have to guess what the steps mean. |
 
 A batch depends only on the stored steps and on the random state, and never on what earlier calls have cached.

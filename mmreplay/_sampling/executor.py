@@ -27,6 +27,7 @@ class Executor(Protocol):
 
 # These are for the executors that keep rows in a ring on a device, which may not import the kernel.
 id_range, ring_rows = core.id_range, core.ring_rows
+own_writes = core.own_writes  # This is for `own_writes.py`, which may not import it either.
 
 
 def seeded_random(seed: int | Sequence[int] | None) -> Random:

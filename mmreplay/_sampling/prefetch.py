@@ -2,7 +2,8 @@
 
 The thread draws from copies of the random state and of the pick. The user's own objects move only when a
 batch is delivered, so they may be saved at any time. If something else has moved them meanwhile, the batches
-that were drawn ahead are dropped, and the thread starts again from the present state.
+that were drawn ahead are dropped, and the thread starts again from the present state. The same happens
+after a rewind, and after the writes that `own_writes.py` reports.
 
 The two threads share only `SimpleQueue`s and plain attributes, so a `KeyboardInterrupt` cannot leave a lock
 held.
@@ -12,26 +13,36 @@ import copy
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from mmreplay._remote.transfers import Cancellation, start_thread
+from mmreplay._sampling.own_writes import OwnWrites
 from mmreplay._sampling.picks.pick import Moves
 from mmreplay._sampling.random_state import DrawPosition, claim_tracker, random_at
+from mmreplay._sampling.replay_ratio import Rewound, StepCounter, Throttle
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._util import system
 from mmreplay._util.arguments import real_number, whole_number
 from mmreplay._util.classes import Closing
 from mmreplay._util.trees import Batch
-from mmreplay.errors import ArgumentError, ClosedError, EmptyError
+from mmreplay.errors import ArgumentError, ClosedError, EmptyError, Error
 
 MOST_PREFETCHED = 1024
 _NAP_S = 0.002  # How long a producer waits for more steps before it looks again.
+# After a write has stopped the thread, it starts again once this many batches have passed without another.
+_QUIET_BATCHES = 4
 
-SamplerFactory = Callable[[SampleRequest, int], Callable[[], Batch]]
-"""Takes a request and how many batches are drawn ahead, and returns the function that draws one batch."""
+
+class BatchSource(NamedTuple):
+    """What an iterator needs of its source."""
+
+    # It takes a request and how many batches are drawn ahead, and returns the function that draws one batch.
+    make_sampler: Callable[[SampleRequest, int], Callable[[], Batch]]
+    make_step_counter: Callable[[], StepCounter]
+    timeline: Callable[[], Hashable]  # Its result changes with each rewind.
 
 
 class _Prefetched(NamedTuple):
@@ -46,15 +57,14 @@ class _Prefetched(NamedTuple):
 class _BatchProducer:
     """Draws batches, on a thread of its own or on the caller's, no faster than the replay ratio allows.
 
-    A batch has `rows` rows. `allowed_rows()` returns how many rows may have been drawn by now, and `drawn`
-    counts those that have. The producer has no reference to its iterator, so that the iterator can be garbage
-    collected.
+    A batch has `rows` rows, and `drawn` counts the rows that have been drawn. The producer has no reference
+    to its iterator, so that the iterator can be garbage collected.
     """
 
     def __init__(
-        self, sample: Callable[[], Batch], rows: int, allowed_rows: Callable[[], float] | None, sampled: int
+        self, sample: Callable[[], Batch], rows: int, throttle: Throttle | None, sampled: int
     ) -> None:
-        self._sample, self._rows, self._allowed_rows = sample, rows, allowed_rows
+        self._sample, self._rows, self._throttle = sample, rows, throttle
         self.drawn = sampled
         self.is_stopped = False
         self.ready: queue.SimpleQueue[_Prefetched | None] = queue.SimpleQueue()
@@ -70,12 +80,12 @@ class _BatchProducer:
         """
         while not self.is_stopped:
             try:
-                if self._allowed_rows is None or self.drawn + self._rows <= self._allowed_rows():
+                if self._throttle is None or self._throttle.allows(self.drawn + self._rows):
                     batch = self._sample()
                     self.drawn += self._rows
                     return batch
             except EmptyError:
-                if self._allowed_rows is None:
+                if self._throttle is None:
                     raise
             with suppress(queue.Empty):
                 self._wakes.get(timeout=_NAP_S)
@@ -139,49 +149,73 @@ class Batches(Closing, Iterator[Batch]):
     """An endless iterator of batches, which `batches` returns.
 
     It stops when it is closed or garbage collected, and after it has raised an error. Only one thread may
-    iterate, but any may close it. `sampled` counts the rows that have been delivered, including those of the
-    runs that this one resumes.
+    iterate, but any may close it.
     """
 
     def __init__(
         self,
-        sampler: SamplerFactory,
+        source: BatchSource,
         request: SampleRequest,
         rows: int,
-        steps: Callable[[], tuple[int, int]],
         prefetch: int,
         replay_ratio: float | None = None,
         tolerance: float = 0,
         sampled: int | None = None,
     ) -> None:
-        """Start the iterator.
-
-        `rows` is the size of a batch. `steps()` returns how many steps the source has evicted, and how many
-        it has ever been given. The arguments from `prefetch` on are those of `batches`.
-        """
+        """Start the iterator. `rows` is the size of a batch, and the rest is as for `batches`."""
         margin = real_number("tolerance", tolerance, 0)
         ratio = None if replay_ratio is None else real_number("replay_ratio", replay_ratio, 1e-12, 1e12)
         if ratio is None and margin:
             raise ArgumentError("tolerance is a margin on replay_ratio; pass that too")
+        self._throttle = (
+            None if ratio is None else Throttle(source.make_step_counter, source.timeline, ratio, margin)
+        )
         if sampled is None:
-            # Evicted steps earn no batches. Otherwise a resumed run would go unthrottled for a long time.
-            sampled = 0 if ratio is None else int(ratio * steps()[0])
-        self.sampled = whole_number("sampled", sampled, 0)
-        self._allowed_rows = None if ratio is None else lambda: ratio * steps()[1] + margin
-        self._sampler, self._request, self._rows, self._prefetch = sampler, request, rows, prefetch
+            sampled = 0 if self._throttle is None else self._throttle.forfeited_rows
+        self._sampled = whole_number("sampled", sampled, 0)
+        self._source, self._request, self._rows, self._prefetch = source, request, rows, prefetch
         self._lineage = system.lineage()
         self._is_closed = False
+        self._batches_before_restart = 0  # So many are to be drawn on the caller's thread.
         if prefetch:
             self._tracker = claim_tracker(request.random)
             self._release = weakref.finalize(self, self._tracker.release)
+            self._own_writes = OwnWrites(request.random, source.make_step_counter(), source.timeline)
             self._start_prefetching()
         else:
             self._new_producer(request, 0)
 
+    @property
+    def sampled(self) -> int:
+        """The number of rows that have been delivered, including those of the runs that this one resumes.
+
+        With a replay ratio, a rewind takes back the rows that the abandoned steps had earned. For an exact
+        count, set it after the rewind to what it was at the checkpoint.
+        """
+        throttle, sampled = self._throttle, self._sampled
+        with suppress(Error):  # The count is still wanted once the buffer is closed.
+            if throttle is not None and not self._is_closed and throttle.is_out_of_date():
+                return throttle.after_rewind(sampled)[1]
+        return sampled
+
+    @sampled.setter
+    def sampled(self, rows: int) -> None:
+        self._count_from(self._throttle and self._throttle.renewed(), whole_number("sampled", rows, 0))
+
+    def _count_from(self, throttle: Throttle | None, sampled: int) -> None:
+        """Go on with another throttle and count, which takes another producer."""
+        self._stop_producer()
+        self._throttle, self._sampled, self._batches_before_restart = throttle, sampled, 1
+
+    def _follow_rewind(self) -> None:
+        """If there is a replay ratio and the source has been rewound, count the rows in the new timeline."""
+        if self._throttle is not None and self._throttle.is_out_of_date():
+            self._count_from(*self._throttle.after_rewind(self._sampled))
+
     def _new_producer(self, request: SampleRequest, prefetch: int) -> _BatchProducer:
         """Make a producer the current one. It is stopped when the iterator is garbage collected."""
-        sample = self._sampler(request, prefetch)
-        producer = _BatchProducer(sample, self._rows, self._allowed_rows, self.sampled)
+        sample = self._source.make_sampler(request, prefetch)
+        producer = _BatchProducer(sample, self._rows, self._throttle, self._sampled)
         self._producer, self._stop = producer, weakref.finalize(self, producer.stop)
         if self._is_closed:  # Another thread has closed the iterator, and stopped only the last producer.
             producer.stop()
@@ -197,6 +231,8 @@ class Batches(Closing, Iterator[Batch]):
         position = self._tracker.position()
         request = self._request_at(position)
         request.pick = request.pick.copy()
+        self._timeline = self._source.timeline()  # All that the thread draws is void once this has changed.
+        self._own_request: SampleRequest | None = None  # See `_redraw`.
         self._new_producer(request, self._prefetch).start(request, position, self._prefetch)
 
     def __next__(self) -> Batch:
@@ -205,8 +241,15 @@ class Batches(Closing, Iterator[Batch]):
         if self._is_closed:
             raise StopIteration
         try:
+            self._follow_rewind()
             if not self._prefetch:
-                return self._deliver(self._producer.next())
+                return self._draw_here(self._request)
+            if self._own_writes.are_new():
+                self._batches_before_restart = _QUIET_BATCHES
+                self._own_writes.mark_handled()
+            if self._batches_before_restart:
+                self._batches_before_restart -= 1
+                return self._redraw()
             if not self._producer.has_thread:
                 # Restart the thread before a batch is taken. Starting one is slow, and an interrupt that came
                 # after the state had moved would lose the batch.
@@ -223,6 +266,8 @@ class Batches(Closing, Iterator[Batch]):
         prefetched = self._producer.take()
         if prefetched is None or prefetched.before != self._tracker.position():
             return None
+        if isinstance(prefetched.result, Rewound) or self._source.timeline() != self._timeline:
+            return None
         if isinstance(prefetched.result, BaseException):
             raise prefetched.result
         if not self._request.pick.follow(prefetched.moves):
@@ -231,21 +276,36 @@ class Batches(Closing, Iterator[Batch]):
         return prefetched.result
 
     def _redraw(self) -> Batch:
-        """Draw the next batch on this thread with the user's own pick, so that it cannot be out of date."""
-        self._stop_producer()
-        if self._is_closed:
-            raise StopIteration
-        before = self._tracker.position()
-        request = self._request_at(before)
-        batch = self._deliver(self._new_producer(request, 0).next())
+        """Draw the next batch on this thread with the user's own pick, so that it cannot be out of date.
+
+        A loop may come here for every batch. So the copy of the request and its producer are kept until the
+        thread starts again.
+        """
+        before, request = self._tracker.position(), self._own_request
+        if request is None:
+            self._stop_producer()
+            request = self._own_request = self._request_at(before)
+        elif request.random.state != before.state:
+            request.random.state = before.state
+        batch = self._draw_here(request)
         self._tracker.advance(before, before._replace(state=request.random.state))
         return batch
+
+    def _draw_here(self, request: SampleRequest) -> Batch:
+        """Draw and deliver a batch on this thread. The producer must be stopped, or be one for `request`."""
+        while not self._is_closed:
+            if self._producer.is_stopped:
+                self._new_producer(request, 0)
+            with suppress(Rewound):
+                return self._deliver(self._producer.next())
+            self._follow_rewind()
+        raise StopIteration
 
     def _deliver(self, batch: Batch | None) -> Batch:
         """Count the batch and return it. None means that the producer was stopped."""
         if batch is None:
             raise StopIteration
-        self.sampled += self._rows
+        self._sampled += self._rows
         return batch
 
     def _stop_producer(self) -> None:

@@ -92,6 +92,7 @@ def random_at(state: State) -> Random:
 
 def save_state(random: Random) -> State:
     """Return the generator's state and the branches of its iterators, as plain data."""
+    random.is_repeatable = True
     positions = {number: tracker.position() for number, tracker in random.position_trackers.copy().items()}
     branches = {str(number): each.state for number, each in positions.items() if each.is_branch}
     return {**random.state, _BRANCHES_KEY: branches} if branches else random.state
@@ -102,6 +103,6 @@ def restore_state(random: Random, saved: State) -> None:
     state = dict(saved)
     saved_branches = dict(state.pop(_BRANCHES_KEY, {}))
     branches = {int(number): random_at(branch).state for number, branch in saved_branches.items()}
-    random.state = state
+    random.state, random.is_repeatable = state, True
     for number in {*random.position_trackers, *branches}:
         _tracker(random, number).restore(branches.get(number))

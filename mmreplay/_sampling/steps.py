@@ -35,6 +35,7 @@ class Random(Protocol):
     """A buffer's random number generator. Threads can share it."""
 
     state: dict[str, Any]
+    is_repeatable: bool  # Whether it was seeded, or its state has been saved or restored.
 
     @property
     def position_trackers(self) -> dict[int, Any]:

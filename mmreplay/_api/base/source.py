@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike
 from mmreplay._conditions.criteria import Criterion, selection_criteria, split_criteria
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.plan import FieldNames
-from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches
+from mmreplay._sampling.prefetch import MOST_PREFETCHED, Batches, BatchSource
+from mmreplay._sampling.replay_ratio import StepCounter as StepCounter  # Subclasses get it from here.
 from mmreplay._sampling.request import MAX_BATCH, SampleRequest, Size
 from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.view import View
@@ -23,9 +24,6 @@ from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentTypeError
-
-StepCounter = Callable[[], tuple[int, int]]
-"""A function that returns (the number of steps that were evicted, the number that were ever added)."""
 
 
 class Source(metaclass=PicklesByPublicName):
@@ -151,12 +149,19 @@ class Source(metaclass=PicklesByPublicName):
         """Return an endless iterator of batches, which a background thread draws ahead.
 
         The buffer's `rng_state` and a `Shuffled` move on only when a batch is delivered. So whenever you
-        save them, they resume with the first batch that you have not had.
+        save them, they resume with the first batch that you have not had. After a rewind by any process,
+        what was drawn ahead is dropped.
+
+        A run in one thread can be repeated bit for bit. Once the buffer has a seed, or its random state has
+        been saved or restored, a write by the iterating thread drops what was drawn ahead. A loop that writes
+        before each batch then draws in its own thread. This ends when others are seen to add steps, since
+        such a run cannot be repeated anyway.
 
         With `replay_ratio`, the iterator waits for the writers, also while there is nothing to draw. The rows
         drawn then never exceed `replay_ratio` times the steps added, plus `tolerance`. The steps of all tasks
         that are drawn from count, except those that were evicted before the iterator was made. To resume
-        exactly, store `batches.sampled` and pass it back as `sampled=`.
+        exactly, store `batches.sampled` and pass it back as `sampled=`. A rewind lowers that count by the
+        rows that the abandoned steps had earned.
 
         Args:
             n: The number of rows in each batch, or a shape.
@@ -185,14 +190,12 @@ class Source(metaclass=PicklesByPublicName):
         request = SampleRequest(self._random, view, pick, fields, shares=shares)
         rows = request.count(n)
         prefetch = self._check_prefetch(prefetch)
-        count_steps = self._step_counter(request)
 
         def make_sampler(request: SampleRequest, prefetch: int) -> Callable[[], Batch]:
             return self._make_sampler(request, rows, prefetch)
 
-        return self._ITERATOR(
-            make_sampler, request, rows, count_steps, prefetch, replay_ratio, tolerance, sampled
-        )
+        source = BatchSource(make_sampler, lambda: self._step_counter(request), self._timeline)
+        return self._ITERATOR(source, request, rows, prefetch, replay_ratio, tolerance, sampled)
 
     @abstractmethod
     def update_priorities(self, batch: Any, priorities: ArrayLike, /) -> None:

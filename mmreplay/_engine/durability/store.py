@@ -229,8 +229,20 @@ class BufferStore:
         if frees_space and is_disk_full(self._failure):
             self._set_failure(None)
         self.check(writing=True)
-        core.count_write(0)
-        return self._run_locked(function)
+        added = 0
+
+        def run() -> _T:
+            nonlocal added
+            _, before = core.own_writes()
+            try:
+                return function()
+            finally:
+                added = core.own_writes()[1] - before
+
+        try:
+            return self._run_locked(run)
+        finally:
+            core.count_write(added)  # What the worker has written for this thread counts as its own.
 
     def _run_locked(self, function: Callable[[], _T]) -> _T:
         """Have the worker run a function under the metadata lock, and return its result."""

@@ -19,9 +19,11 @@ cdef class Random:
     cdef object last_result  # What the last call returned, if that call can be taken back.
     cdef uint64_t last_draws  # How many numbers that call has drawn.
     cdef dict trackers
+    cdef public bint is_repeatable  # Whether it was seeded, or its state has been saved or restored.
 
     def __cinit__(self, seed):
         self.trackers = {}
+        self.is_repeatable = seed is not None
         self.adopt(np.random.PCG64(seed))
 
     cdef adopt(self, generator):
