@@ -1,11 +1,12 @@
 """Durable versions of five replay buffers that are common in research code.
 
 Each takes the buffer's directory, `path`, as its first argument, and resumes the steps that are stored there.
-Each has a method `close()`, and keeps its mmreplay buffer in the attribute `buffer`.
+Each has a method `close()`, and keeps its mmreplay buffer in the attribute `buffer`. The calls
+`buffer.checkpoint` and `buffer.rewind` save and restore all of a preset, with its random state.
 
 Arrays are float32 unless a call says otherwise. Sampling from an empty or unknown task raises an error.
-A preset's `load` reads the whole file into memory and runs no code from it. If it refuses the file, nothing
-changes.
+A preset's `load` reads the whole file into memory and runs no code from it. If it refuses the file or cannot
+store it, the old steps stay.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -3,6 +3,7 @@
 import os
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 import mmreplay as mr
@@ -25,6 +26,13 @@ class Preset:
 
     def __init__(self, path: Location, seed: int | None = None) -> None:
         self.buffer = mr.open(path, seed=seed)
+
+    def _generator(self, *extra_seeds: int) -> np.random.Generator:
+        """Return a generator that follows from the buffer's random state, which a checkpoint holds.
+
+        It gives the same numbers until a batch is drawn from the buffer, or the `extra_seeds` differ.
+        """
+        return np.random.default_rng([self.buffer.rng_state["state"]["state"], *extra_seeds])
 
     def close(self) -> None:
         """Commit the steps, and close the buffer's files."""

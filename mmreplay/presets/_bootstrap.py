@@ -53,9 +53,9 @@ class BootstrapReplayBuffer(Preset):
     ) -> None:
         super().__init__(path, seed)
         self._dims = (state_dim, action_dim)
-        self._random = np.random.default_rng(seed)
         # The last selection of the steps that have a data policy, and the (task id, stop) that it is for.
         self._with_policy: tuple[tuple[int, int], Selection] | None = None
+        self._policy_start = 0  # The selection's first id. A rewind may bring earlier steps back.
         # A stored task is opened without `fields`, because `load` may have given its masks another width.
         fields = None if _TASK in self.buffer else _by_field_name(_fields(*self._dims, _MASK_WIDTH))
         stored = self.buffer.task(_TASK, capacity=capacity, fields=fields).fields
@@ -93,22 +93,20 @@ class BootstrapReplayBuffer(Preset):
         start, stop = task.start, min(task.attrs.get("steps_with_policy", 0), task.stop)
         if start >= stop:
             raise mr.errors.EmptyError(f"no step has a data policy; load a file with {' and '.join(_POLICY)}")
-        if len(task) == task.stop - start:
-            batch = task.read(self._random.integers(start, stop, batch_size))
-        else:  # Some steps are discarded, and a selection leaves them out.
-            if self._with_policy is None or self._with_policy[0] != (task.id, stop):
-                self._with_policy = (task.id, stop), task.select(np.arange(start, stop))
-            batch = self._with_policy[1].sample(batch_size)
+        if self._with_policy is None or self._with_policy[0] != (task.id, stop) or start < self._policy_start:
+            self._with_policy = (task.id, stop), task.select(np.arange(start, stop))
+            self._policy_start = start
+        batch = self._with_policy[1].sample(batch_size)
         return tuple(batch[_STORED_AS[name]] for name in _STEP + _POLICY)
 
     def save(self, filename: Location) -> None:
         """Write the steps for `load`: as a `.npy` if `filename` has that suffix, else as a gzipped pickle."""
-        steps = self.buffer[_TASK].read()
-        arrays = {name: steps[key] for name, key in _STORED_AS.items() if key in steps}
-        save_arrays(arrays, filename, format="npy" if str(filename).endswith(".npy") else "pickle")
+        save_arrays(
+            self._stored_rows(), filename, format="npy" if str(filename).endswith(".npy") else "pickle"
+        )
 
     def load(self, filename: Location, bootstrap_dim: int | None = None) -> float:
-        """Replace the stored steps with those of a file. If the file is refused, nothing changes.
+        """Replace the stored steps with those of a file. If that fails with an error, the old steps stay.
 
         Args:
             filename: A dict of arrays in a pickle, gzipped or not, or in a `.npy`.
@@ -121,17 +119,32 @@ class BootstrapReplayBuffer(Preset):
         fields, rows = self._read_file(filename, bootstrap_dim)
         capacity = self.buffer[_TASK].capacity
         newest = {name: array[-(capacity or 0) :] for name, array in rows.items()}
-        attrs = {"steps_with_policy": _count_steps_with_policy(newest)}
-        self.buffer.drop(_TASK)
-        task = self.buffer.task(_TASK, capacity=capacity, fields=_by_field_name(fields), attrs=attrs)
-        task.extend(_by_field_name(newest))
-        self.buffer.flush()
+        old_fields, old_rows = dict(self.buffer[_TASK].fields), self._stored_rows()
+        try:
+            self._replace_task(_by_field_name(fields), newest, capacity)
+        except BaseException:  # The disk may be full, or the user has pressed Ctrl-C.
+            self._replace_task(old_fields, old_rows, capacity)
+            raise
 
         ends = np.flatnonzero(rows["terminals"])
         rewards = rows["rewards"][: ends[-1] + 1] if len(ends) else rows["rewards"]
         average = rewards.sum(dtype=float) / max(len(ends), 1)
         print(f"Loaded {len(self)} of {len(rows['rewards'])} steps. Average return: {average:g}")
         return float(average)
+
+    def _stored_rows(self) -> dict[str, Array]:
+        """Return all steps, keyed by the names in a file."""
+        steps = self.buffer[_TASK].read()
+        return {name: steps[key] for name, key in _STORED_AS.items() if key in steps}
+
+    def _replace_task(self, fields: dict[str, Any], rows: dict[str, Array], capacity: int | None) -> None:
+        """Make the task anew with those rows. It cannot be cleared, since the fields may differ."""
+        self._with_policy = None
+        if _TASK in self.buffer:
+            self.buffer.drop(_TASK)
+        attrs = {"steps_with_policy": _count_steps_with_policy(rows)}
+        self.buffer.task(_TASK, capacity=capacity, fields=fields, attrs=attrs).extend(_by_field_name(rows))
+        self.buffer.flush()
 
     def _read_file(
         self, filename: Location, new_width: int | None
@@ -157,7 +170,7 @@ class BootstrapReplayBuffer(Preset):
         return fields, rows
 
     def _draw_masks(self, shape: tuple[int, ...]) -> Array:
-        return (self._random.random(shape) < _MASK_CHANCE).astype(np.float32)
+        return (self._generator(self.buffer[_TASK].stop).random(shape) < _MASK_CHANCE).astype(np.float32)
 
 
 def _count_steps_with_policy(rows: dict[str, Array]) -> int:

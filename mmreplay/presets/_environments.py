@@ -75,7 +75,6 @@ class EnvironmentsReplayBuffer(Preset):
 
         fields = float_fields(obs=obs_dim, actions=act_dim, next_obs=obs_dim, rewards=1, terminals=())
         super().__init__(path, seed)
-        self._random = np.random.default_rng(seed)
         self._tasks = [
             self.buffer.task(f"env-{i}", capacity=size // len(keys), fields=fields, attrs={"env_param": key})
             for i, key in enumerate(keys)
@@ -102,7 +101,7 @@ class EnvironmentsReplayBuffer(Preset):
         filled = [position for position, task in enumerate(self._tasks) if len(task)]
         if not filled:
             raise mr.errors.EmptyError("no environment has data yet; store an episode first")
-        positions = self._random.choice(filled, batch_size)
+        positions = self._generator().choice(filled, batch_size)
         batch = self.buffer.sample_tasks([self._tasks[position].name for position in positions], seq_len)
         return {
             "observations": batch["obs"],

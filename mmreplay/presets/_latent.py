@@ -97,13 +97,19 @@ class LatentReplayBuffer(Preset):
     def load(self, location: Location) -> None:
         """Replace the real pool with the newest rows of the HDF5 file at `location`.
 
-        If the file is refused, nothing changes.
+        If the file is refused or cannot be stored, nothing changes.
         """
         rows = checked_rows(load_arrays(location, self._fields), self._fields, location)
         newest = slice(-(self._real.capacity or 0), None)  # Without a capacity, this takes all rows.
-        self._real.clear()
         self._real.end_episode()
-        self._real.extend({name: array[newest] for name, array in rows.items()})
+        # The old steps go only once the new ones are stored, so that a full disk loses nothing.
+        count = len(self._real.extend({name: array[newest] for name, array in rows.items()}))
+        if not count:
+            self._real.clear()
+        elif count < len(self._real):
+            capacity = self._real.capacity
+            self._real.resize(count)
+            self._real.resize(capacity)
         self.buffer.flush()
         self._say(f"Loaded {len(self._real)} of {len(rows['obs'])} real steps from {location}")
 
