@@ -12,6 +12,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from functools import cache
 from typing import NamedTuple
 
 from mmreplay._engine.copies.checkpoints.folder import read_record, require_present
@@ -143,11 +144,20 @@ def _flaws(
             stamps = {}
             yield Flaw("", _ALTERED, STAMPS)
 
+        @cache  # Decoding a record for each chunk would take longer than all the rest.
+        def start_in_checked(name: str, task_id: int) -> int:
+            assert checked is not None
+            return checked.record(name, task_id).start
+
         def is_suspect(task: TaskRecord, array: ArraySpec, chunk: int) -> bool:
             name = array.chunk_name(chunk)
             if is_quick:
                 return name in stamps and not is_unaltered(root.directory, stamps, name)
-            return not (checked and _is_checked_in(checked, root, task, array, chunk))
+            # The chunk was checked if the buffer has the very same file, and has evicted none of its rows.
+            with suppress(OSError, Error):
+                if checked and _is_same_file(checked, root, name):
+                    return start_in_checked(task.name, task.id) > max(chunk * array.chunk_rows, task.start)
+            return True
 
         task_ids = root.catalog().task_ids
         for name, task_id in task_ids.items():
@@ -159,19 +169,8 @@ def _flaws(
                 yield from _flaws_in_task(root, task, stamps, is_suspect, _NEWEST_BYTES // len(task_ids))
 
 
-def _is_checked_in(
-    buffer: BufferDirectory, checkpoint: BufferDirectory, task: TaskRecord, array: ArraySpec, chunk: int
-) -> bool:
-    """Return whether the buffer has the very same file for that chunk, and has evicted none of its rows."""
-    name = array.chunk_name(chunk)
-    with suppress(OSError, Error):
-        is_same = os.path.samestat(
-            system.stat_in(buffer.directory, name), system.stat_in(checkpoint.directory, name)
-        )
-        return is_same and buffer.record(task.name, task.id).start <= max(
-            chunk * array.chunk_rows, task.start
-        )
-    return False
+def _is_same_file(one: BufferDirectory, other: BufferDirectory, name: str) -> bool:
+    return os.path.samestat(system.stat_in(one.directory, name), system.stat_in(other.directory, name))
 
 
 def _flaws_in_task(
