@@ -2,7 +2,6 @@
 
 import errno
 import os
-import pickle
 import shutil
 import signal
 import subprocess
@@ -17,15 +16,12 @@ from mmreplay import errors
 from mmreplay._engine.copies.buffers import snapshot as snapshots
 from mmreplay._files import staging
 from mmreplay._kernel import core
-from tests import learner
 from tests.helpers import (
     FORK,
     assert_holds,
     assert_same,
     contents,
-    die,
     every_kind,
-    finish,
     flip,
     numbered,
     numbered_fields,
@@ -215,33 +211,6 @@ def test_replacing_is_refused_while_it_is_open(buffer, path, tmp_path, mode):
     flip(path / "zarr.json", 0)  # Damage is no reason to keep it.
     with mr.restore(tmp_path / "snapshot", path, replace=True) as restored:
         assert_holds(restored["a"], 0, 5)
-
-
-@pytest.mark.parametrize("kind", learner.OPTIONS)
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.slow
-def test_a_killed_run_ends_with_the_same_weights(path, tmp_path, way, kind):
-    with mr.open(tmp_path / "uninterrupted", seed=0) as buffer:
-        expected = learner.train(buffer, learner.new_state(kind), 900)
-
-    def first_run():
-        buffer, state = mr.open(path, seed=0), learner.new_state(kind)
-
-        def after_step():
-            if state["step"] == 401:
-                assert not buffer["cart"].read()["terminals"][-1], "it should be in mid-episode"
-                getattr(buffer, way)(tmp_path / "checkpoint")
-                (tmp_path / "state").write_bytes(pickle.dumps(state))
-            if state["step"] == 777:
-                die()
-
-        learner.train(buffer, state, 900, after_step)
-
-    finish(start(first_run), -signal.SIGKILL)
-    with mr.restore(tmp_path / "checkpoint", path, replace=True) as buffer:
-        found = learner.train(buffer, pickle.loads((tmp_path / "state").read_bytes()), 900)
-    assert found.tobytes() == expected.tobytes()
-    assert np.abs(found).min() > 0
 
 
 def test_a_writer_goes_on_only_from_a_stream_that_nobody_else_has(buffer):

@@ -1,0 +1,1 @@
+"""Whole runs that are interrupted, and go on from their checkpoints."""
