@@ -35,6 +35,7 @@ GROUPS = (
     "cold",
     "large",
     "copies",
+    "checkpoints",
     "importing",
     "streaming",
     "sharded",

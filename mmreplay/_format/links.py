@@ -59,6 +59,11 @@ class LinkRows(NamedTuple):
         return self.words[:, 0]
 
     @property
+    def back_distances(self) -> Words:
+        """For each step, how many ids back the previous step in its stream lies, or 0."""
+        return self.words[:, 1]
+
+    @property
     def predecessors(self) -> Ids:
         """For each step, the id of the previous step in its stream, or -1."""
         return np.where(self.words[:, 1] > 0, self.ids - self.words[:, 1], -1)
@@ -99,6 +104,11 @@ def position_words(positions: Ids, ends: Mask) -> Words:
 def forward_words_to(forward: Words, distances: Ids) -> Words:
     """Return these forward words, changed to point that many ids ahead. A marked end stays marked."""
     return np.asarray((forward & _MARKED_END) | distances, np.uint32)
+
+
+def forward_distances(forward: Words) -> Words:
+    """Return how far ahead each word points. One that names a writer gives more than `MAX_EPISODE_STEPS`."""
+    return np.asarray(forward & ~_MARKED_END, np.uint32)
 
 
 def cut_forward_words(forward: Words, start: int, stop: int) -> Words:

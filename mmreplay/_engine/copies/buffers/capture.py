@@ -20,18 +20,21 @@ import numpy as np
 
 from mmreplay._engine.copies.buffers.chunk_files import (
     ByteRange,
+    PinnedChunk,
     read_range,
+    read_rows,
     replace_by_copy,
     unshare,
     wrong_size,
 )
-from mmreplay._engine.copies.buffers.pinning import PinnedChunk, pin_buffer
+from mmreplay._engine.copies.buffers.pinning import pin_buffer
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._files import staging
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.names import RUNTIME
 from mmreplay._format.record import TaskRecord
+from mmreplay._kernel import core
 from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay._util.arrays import Array, Ids
 
@@ -60,19 +63,26 @@ class CapturedBuffer:
 
 @contextmanager
 def capture(
-    store: BufferStore, rng_state: str | None, beside: str, progress: Progress, *, is_only_read: bool = False
+    store: BufferStore,
+    rng_state: str | None,
+    beside: str,
+    progress: Progress,
+    *,
+    is_only_read: bool = False,
+    related: core.Directory | None = None,
 ) -> Iterator[CapturedBuffer]:
     """Yield a capture of the buffer, and delete it afterwards unless the caller has moved it away.
 
     A store that writes commits, and puts the folder inside the buffer. One that only reads puts it into the
     directory `beside`. A capture that `is_only_read` shares the mutable chunks of a checkpoint too.
+    `related` is as for `pin_buffer`.
     """
     root = store.root
     store.check(writing=False)
     with staging.stage(os.path.join(root.location(), RUNTIME) if root.writable else beside) as path:
         if not root.writable and os.path.basename(beside) != RUNTIME:
             os.chmod(os.path.dirname(path), 0o700)  # The buffer's own permissions do not guard that place.
-        pinned = pin_buffer(store, path, rng_state, progress)
+        pinned = pin_buffer(store, path, rng_state, progress, related=related)
         chunks = [chunk for task in pinned.tasks for chunk in task.chunks]
         frames_in_use: dict[ArraySpec, Ids] = {}
         for task in pinned.tasks:
@@ -115,7 +125,7 @@ def _detach_chunk(
         raise wrong_size(chunk.name)
     if evicted_rows or not (chunk.is_final or array.mutable):
         replace_by_copy(file, size_bytes, ranges, head)
-    elif array.mutable and status.st_nlink > 1 and not is_only_read:
+    elif not chunk.is_final and status.st_nlink > 1 and not is_only_read:
         unshare(file, used_bytes)
     # This only sets the sizes of a backup's pieces, so a guess at the compression will do.
     row_bytes = array.field.row_bytes // (32 if array.codec else 1)
@@ -135,22 +145,10 @@ def _find_frames_in_use(path: str, record: TaskRecord) -> dict[ArraySpec, Ids]:
         if frames != fields[0].array:
             # Only the first `rows_kept_behind` stored steps can refer to a frame of an evicted step.
             stop = min(record.stop, record.start + frames.rows_kept_behind)
-            parts = [_read_references(path, stored.array, record.start, stop) for stored in fields]
+            parts = [read_rows(path, stored.array, record.start, stop).ravel() for stored in fields]
             references = np.concatenate(parts)
             in_use[frames] = np.unique(references[references < record.start * frames.lanes])
     return in_use
-
-
-def _read_references(path: str, array: ArraySpec, start: int, stop: int) -> Ids:
-    """Return the frames that a run of steps refers to in a deduplicated field's array."""
-    content = []
-    row_bytes = array.field.row_bytes
-    for number in array.chunks(start, stop):
-        first_id = number * array.chunk_rows
-        first, last = max(start - first_id, 0), min(stop - first_id, array.chunk_rows)
-        file = os.path.join(path, array.chunk_name(number))
-        content.append(read_range(file, first * row_bytes, (last - first) * row_bytes))
-    return np.frombuffer(b"".join(content), np.int64)
 
 
 def _stored_index(file: str, chunk: PinnedChunk, frames_in_use: Ids | None) -> Array:

@@ -1,12 +1,18 @@
-"""Linking and copying the files that a copy of a buffer consists of."""
+"""The chunks that a copy of a buffer consists of, and linking and copying their files."""
 
 import os
+from dataclasses import dataclass
 from errno import EMLINK, ENOENT, ENOSYS, ENOTSUP, EOPNOTSUPP, EPERM, EROFS, EXDEV
 from functools import partial
 from typing import BinaryIO
 
+import numpy as np
+
+from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util import system
+from mmreplay._util.arrays import Array
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 # The errors by which a file system says that it cannot make this hard link.
@@ -15,6 +21,35 @@ _BLOCK_BYTES = 4 << 20
 
 ByteRange = tuple[int, int]
 """The offsets at which a run of bytes begins and ends."""
+
+
+@dataclass(frozen=True)
+class PinnedChunk:
+    """A chunk of a pinned task. `record` has the stored range that is pinned."""
+
+    array: ArraySpec
+    number: int
+    record: TaskRecord
+    synced: int  # The rows below this id are durable. After a power cut, others may be written anew.
+    is_final: bool  # Whether it is full, and no buffer will ever write to it again.
+
+    @property
+    def name(self) -> str:
+        return self.array.chunk_name(self.number)
+
+    @property
+    def first_id(self) -> int:
+        return self.number * self.array.chunk_rows
+
+    @property
+    def rows(self) -> int:
+        """How many of the chunk's rows lie below `stop`."""
+        return min(self.record.stop - self.first_id, self.array.chunk_rows)
+
+    @property
+    def data_bytes(self) -> int:
+        """What those rows take before compression."""
+        return self.rows * self.array.field.row_bytes
 
 
 def link_or_copy(source: core.Directory, files: dict[str, int | None], path: str) -> None:
@@ -111,6 +146,20 @@ def read_range(file: str, offset: int, size_bytes: int) -> bytes:
     with open(file, "rb") as opened:
         opened.seek(offset)
         return opened.read(size_bytes)
+
+
+def read_rows(path: str, array: ArraySpec, start: int, stop: int) -> Array:
+    """Return a run of rows of a plain array, from its chunks under `path`."""
+    rows = np.empty((stop - start, *array.field.shape), array.field.dtype)
+    for number in array.chunks(start, stop):
+        first_id = number * array.chunk_rows
+        first, last = max(start, first_id), min(stop, first_id + array.chunk_rows)
+        part = rows[first - start : last - start]
+        with open(os.path.join(path, array.chunk_name(number)), "rb") as file:
+            file.seek((first - first_id) * array.field.row_bytes)
+            if file.readinto(part.data) < part.nbytes:
+                raise wrong_size(array.chunk_name(number))
+    return rows
 
 
 def wrong_size(name: str) -> DamagedError:

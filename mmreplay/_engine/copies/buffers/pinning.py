@@ -4,8 +4,7 @@
   eviction. Its rows below `stop` never change, although the buffer may append more.
 - Mutable values and priorities are copied (`mutable_copy.py`). Updaters wait only for the last round, and the
   moment lies within that. Appends wait at most while the tasks' stored ranges are read.
-- The array `forward` is copied afterwards, less the words that lead past `stop`. All that it can have gained
-  since the moment is that `end_episode` was called after a stream's last step.
+- The array `forward` is linked too, and is put right afterwards (`forward_chunks.py`).
 
 A buffer in mode "r" can hold nobody off. Its tasks are pinned one by one, with mutable values from just
 after.
@@ -18,21 +17,18 @@ import os
 import shutil
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from errno import ENOENT
 from typing import NamedTuple
 
-import numpy as np
-
-from mmreplay._engine.copies.buffers.chunk_files import link_or_copy, read_range, replace_by_copy, wrong_size
+from mmreplay._engine.copies.buffers.chunk_files import PinnedChunk, link_or_copy
+from mmreplay._engine.copies.buffers.forward_chunks import cut_chunk, is_final_chunk
 from mmreplay._engine.copies.buffers.mutable_copy import Base, ChangedRows, MutableCopy
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.task_files import has_chunk, node_documents
-from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
-from mmreplay._format.links import cut_forward_words
 from mmreplay._format.names import ZARR_JSON, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import MetadataStates, files_for_copy
@@ -46,34 +42,6 @@ _MOST_ROUNDS = 5  # How many rounds of copying come before the updaters are held
 _SHORT_ROUND_S = 0.01  # After a round that takes less, the next is the last.
 _UPDATER_PATIENCE_S = 0.02  # An updater that keeps its lock for longer is taken to be stopped.
 _MOST_PENDING_BYTES = 256 << 20  # So much of the last round is kept in memory until the updaters go on.
-
-
-@dataclass(frozen=True)
-class PinnedChunk:
-    """A chunk of a pinned task. `record` has the stored range that is pinned."""
-
-    array: ArraySpec
-    number: int
-    record: TaskRecord
-    is_final: bool  # Whether it is full, and no buffer will ever write to it again.
-
-    @property
-    def name(self) -> str:
-        return self.array.chunk_name(self.number)
-
-    @property
-    def first_id(self) -> int:
-        return self.number * self.array.chunk_rows
-
-    @property
-    def rows(self) -> int:
-        """How many of the chunk's rows lie below `stop`."""
-        return min(self.record.stop - self.first_id, self.array.chunk_rows)
-
-    @property
-    def data_bytes(self) -> int:
-        """What those rows take before compression."""
-        return self.rows * self.array.field.row_bytes
 
 
 class PinnedTask(NamedTuple):
@@ -94,12 +62,17 @@ class PinnedBuffer(NamedTuple):
 
 
 def pin_buffer(
-    store: BufferStore, path: str, rng_state: str | None, progress: Progress, base: Base | None = None
+    store: BufferStore,
+    path: str,
+    rng_state: str | None,
+    progress: Progress,
+    base: Base | None = None,
+    related: core.Directory | None = None,
 ) -> PinnedBuffer:
     """Pin a buffer at `path`, which must come from `staging.stage`. Nothing there is synced.
 
     A store that writes is committed. `rng_state` goes into the catalog. Chunks that are the same in the base
-    are shared with it.
+    are shared with it. If the store is a checkpoint's, `related` may be the directory of its buffer.
     """
 
     def pin_unlocked(store: BufferStore) -> tuple[Catalog, list[PinnedTask], int]:
@@ -115,9 +88,12 @@ def pin_buffer(
     catalog = replace(catalog, rng_state=rng_state)
     documents = {ZARR_JSON: catalog.encode()}
     for record, chunks, metadata in tasks:
-        for chunk in chunks:
+        for index, chunk in enumerate(chunks):
             if record.layout and chunk.array == record.layout.forward:
-                _cut_forward_chunk(path, chunk, store.root.is_frozen, base)
+                is_final = is_final_chunk(path, chunk, related or (base and base.directory))
+                chunks[index] = replace(chunk, is_final=is_final)
+                if not is_final:
+                    cut_chunk(path, chunk, store.root.is_frozen, base)
         documents |= node_documents(record.layout, record.stop) | record.documents()
         documents |= files_for_copy(record, metadata)
     for folder in set(map(os.path.dirname, documents)):
@@ -332,7 +308,7 @@ def _link_chunks(
         is_copied = array.mutable and array != forward and not root.is_frozen
         for number in array.open_chunks(record.start, record.stop):
             is_final = not array.mutable and (number + 1) * array.chunk_rows <= final_below
-            chunk = PinnedChunk(array, number, record, is_final)
+            chunk = PinnedChunk(array, number, record, final_below, is_final)
             if is_copied:
                 chunks.append(chunk)
             elif has_chunk(root.directory, array, number):
@@ -347,24 +323,3 @@ def _link_chunks(
         link_or_copy(root.directory, files, path)
         advance(sum(chunk.data_bytes for chunk in group))
     return linked + chunks
-
-
-def _cut_forward_chunk(path: str, chunk: PinnedChunk, is_frozen: bool, base: Base | None) -> None:
-    """Replace the link to a chunk of `forward` by a file in which no word leads to a step that is not pinned.
-
-    A file that has the right words already is shared, if it is the base's or the source `is_frozen`.
-    """
-    file = os.path.join(path, chunk.name)
-    content = read_range(file, 0, chunk.data_bytes)
-    if len(content) < chunk.data_bytes:
-        raise wrong_size(chunk.name)
-    words = cut_forward_words(np.frombuffer(content, np.uint32), chunk.first_id, chunk.record.stop).tobytes()
-    if is_frozen and words == content:
-        return
-    if base is not None and base.is_unaltered(chunk.name):
-        with suppress(StorageError):  # The base may have been pruned, or the file system may have no links.
-            if (base.directory.read(chunk.name, chunk.array.chunk_bytes) or b"").startswith(words):
-                base.directory.link([chunk.name], [f"{file}.copy"])
-                os.rename(f"{file}.copy", file)
-                return
-    replace_by_copy(file, chunk.array.chunk_bytes, [], words)

@@ -74,7 +74,7 @@ def send_checkpoint(
             rng_state = json.dumps(record.state.rng_state)
             beside = os.path.dirname(path)
             buffer = stack.enter_context(
-                capture(source, rng_state, beside, lambda *_: None, is_only_read=True)
+                capture(source, rng_state, beside, lambda *_: None, is_only_read=True, related=root.directory)
             )
             link_or_copy(core.Directory(path), dict.fromkeys(sizes), buffer.path)
         else:

@@ -63,7 +63,9 @@ def staged_rewind(store: BufferStore, record: CheckpointRecord) -> Iterator[Swap
     with ExitStack() as stack:
         try:
             source = stack.enter_context(closing(BufferStore(path, "r", sync_every_s=None)))
-            captured = stack.enter_context(capture(source, None, folder.runtime_path(root), lambda *_: None))
+            captured = stack.enter_context(
+                capture(source, None, folder.runtime_path(root), lambda *_: None, related=root.directory)
+            )
         except StorageError:
             folder.require_present(path)
             raise
