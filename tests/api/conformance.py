@@ -218,4 +218,4 @@ class Sinks:
         batch = replay.sample()
         assert len(replay) == 6 and set(batch["next", "observation"].ravel().tolist()) == {5}
         assert replay[ids[1]]["observation"].ravel().tolist() == [3, 4, 5]
-        assert replay.storage.state_dict() == {"stop": 6}
+        assert replay.storage.state_dict()["stop"] == 6

@@ -152,7 +152,7 @@ def test_priorities_and_checkpoints_resume(path, tmp_path):
         replay.load_state_dict(state)
         assert_frequencies(replay.sample(5000)["index"].numpy(), {0: 5, 1: 2, 2: 3})
         assert len(pickle.loads(pickle.dumps(replay)).sample(4)) == 4
-        with pytest.raises(mr.errors.ArgumentError, match="made after 3 steps"):
+        with pytest.raises(mr.errors.ArgumentError, match="saved from the tasks"):
             replay_buffer(buffer.task("empty")).loads(tmp_path / "checkpoint")
 
 

@@ -1,6 +1,7 @@
-"""Make the archive of what the bridges of release 2 stored. It was run once, under that release.
+"""Make the archives of what the bridges of release 2 stored. It was run once for each, under that release.
 
-python make_bridges.py ARCHIVE
+python make_bridges.py bridges-2.tar.xz
+python make_bridges.py torchrl-pass-2.tar.xz
 """
 
 import json
@@ -14,6 +15,7 @@ import torch
 from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tensordict import TensorDict
+from torchrl.data import SamplerWithoutReplacement
 
 import mmreplay as mr
 from mmreplay.integrations.sb3 import Checkpoints, DiskReplayBuffer
@@ -37,10 +39,10 @@ def store_sb3():
         model.learn(20, Checkpoints(dest, every=10)).replay_buffer.close()
 
 
-def store_torchrl():
-    """Leave a dump and a state dict from the middle of a pass over 20 steps, and the rest of that pass."""
+def store_torchrl(**options):
+    """Leave a dump and a state dict after 5 of 20 steps were drawn, and the ids of the next 15."""
     with mr.open("torchrl.zarr", seed=0) as buffer:
-        replay = replay_buffer(buffer.task("a"), 5, pick=mr.Shuffled())
+        replay = replay_buffer(buffer.task("a"), 5, **options)
         replay.extend(TensorDict({"observation": torch.arange(20.0)[:, None]}, [20]))
         replay.sample()
         replay.dumps("dump")
@@ -52,7 +54,12 @@ def store_torchrl():
 if __name__ == "__main__":
     with tarfile.open(sys.argv[1], "x:xz") as archive, tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        store_sb3()
-        store_torchrl()
-        for name in ("snapshots", "backups", "torchrl.zarr", "dump", "state.pt", "rest.json"):
+        names = ["torchrl.zarr", "dump", "state.pt", "rest.json"]
+        if sys.argv[1].endswith("bridges-2.tar.xz"):
+            store_sb3()
+            store_torchrl(pick=mr.Shuffled())  # Release 2 saved no pass for a pick.
+            names += ["snapshots", "backups"]
+        else:
+            store_torchrl(sampler=SamplerWithoutReplacement())
+        for name in names:
             archive.add(name)

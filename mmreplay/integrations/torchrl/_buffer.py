@@ -1,7 +1,9 @@
 """`replay_buffer`, and the subclass of TorchRL's `TensorDictReplayBuffer` that it returns."""
 
 import inspect
+import os
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from mmreplay._sampling.views.view import View
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 from mmreplay.integrations.torch._on_device import OnDevice, source_on_device, unwrap
 from mmreplay.integrations.torch._transfer import as_device, to_tensors
+from mmreplay.integrations.torchrl._checkpoints import CheckpointOptions, checked_options
 from mmreplay.integrations.torchrl._keys import repeat_for_steps
 from mmreplay.integrations.torchrl._sampler import TaskSampler, WithoutReplacementSampler, as_task_sampler
 from mmreplay.integrations.torchrl._storage import TaskStorage, TaskWriter
@@ -46,6 +49,10 @@ def replay_buffer(
     view: View | None = None,
     pick: Pick | None = None,
     device: torch.device | str | None = None,
+    keep: int = 3,
+    backup: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    rewind: bool = True,
     **options: Any,
 ) -> TensorDictReplayBuffer:
     """Return a `TensorDictReplayBuffer` that keeps its steps and priorities in a task, and so can resume.
@@ -63,11 +70,18 @@ def replay_buffer(
     the task's fields. Text is sampled as non-tensor data, and a ragged field as `"values"` and `"lengths"`.
     If you have declared a field as ragged, you may also add its values as a nested tensor.
 
+    `state_dict` and `dumps` take a checkpoint of the task's whole buffer, and hold its id. `load_state_dict`
+    and `loads` rewind the buffer to it. A buffer in mode "r" has no checkpoints and is never rewound.
+
     Args:
         task: A local or sharded task; a selection or a `Mix`, which cannot be added to; or an `OnDevice`.
         batch_size: The number of rows in a batch, unless `sample` is given another.
         view, pick: As for `Task.sample`. They take the place of a sampler.
         device: Where the tensors go: by default to that of an `OnDevice`, else to the CPU.
+        keep: How many of the newest saved states can be loaded. With 0, saving takes no checkpoint.
+        backup: A directory or URL that each checkpoint is sent to, so that another machine can load it.
+        storage_options: What fsspec needs to reach the URL, such as credentials.
+        rewind: With False, loading a state leaves the steps and the priorities as they are.
         options: Any of TorchRL's `sampler`, `generator`, `transform`, `transform_factory`, `prefetch`,
             `priority_key` and `shared`.
 
@@ -82,6 +96,7 @@ def replay_buffer(
         )
     for name in options.keys() - _OPTIONS:
         _refuse_if_set(name, options.pop(name))
+    saving = checked_options(keep, backup, storage_options, rewind)
     sampler = options.pop("sampler", None)
     if sampler is not None and (view or pick):
         raise ArgumentError("sampler= takes the place of view= and pick=; pass one or the others")
@@ -89,7 +104,7 @@ def replay_buffer(
     if isinstance(pick, Prioritized) and isinstance(task, BaseTask) and task.alpha is None:
         task.prioritize()
     source = source_on_device(source, target)
-    replay = TaskReplayBuffer(source, target, view, pick, batch_size=batch_size, **options)
+    replay = TaskReplayBuffer(source, target, view, pick, saving, batch_size=batch_size, **options)
     if sampler is not None:
         replay.set_sampler(sampler() if callable(sampler) else sampler)
     return replay
@@ -113,12 +128,18 @@ class TaskReplayBuffer(TensorDictReplayBuffer):
     _sampler: TaskSampler
 
     def __init__(
-        self, source: Any, device: torch.device, view: View | None, pick: Pick | None, **options: Any
+        self,
+        source: Any,
+        device: torch.device,
+        view: View | None,
+        pick: Pick | None,
+        saving: CheckpointOptions,
+        **options: Any,
     ) -> None:
         self._on_device = source if isinstance(source, OnDevice) else None
         self.task = task = unwrap(source)
         super().__init__(
-            storage=TaskStorage(task, device),
+            storage=TaskStorage(task, device, saving),
             sampler=TaskSampler(task, view, pick),
             writer=TaskWriter(task),
             collate_fn=_unchanged,

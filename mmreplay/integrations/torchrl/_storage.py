@@ -1,7 +1,5 @@
 """The storage and the writer of a TorchRL buffer on a task.
 
-The steps and the priorities are in the task, so a checkpoint holds only the number of steps that were added.
-
 A nested tensordict for a group of agents has more batch axes than its parent. The fields do not show which
 of their axes those are, so the writer stores that in the task's attrs, and the storage reads it there.
 """
@@ -29,6 +27,7 @@ from mmreplay._util.arrays import Ids, as_ids
 from mmreplay._util.trees import Batch, Path, flatten, nest
 from mmreplay.errors import ArgumentError
 from mmreplay.integrations.torch import to_tensors
+from mmreplay.integrations.torchrl._checkpoints import CheckpointOptions, SourceCheckpoints
 from mmreplay.integrations.torchrl._keys import (
     TRAJECTORY,
     first_source,
@@ -45,6 +44,10 @@ def _require_writable(task: Any) -> BaseTask:
     if not isinstance(task, BaseTask):
         raise ArgumentError("a selection or a Mix cannot be written to; write to its task")
     return task
+
+
+def _capacity_of(task: Any) -> int:
+    return getattr(task, "capacity", None) or MAX_COUNT
 
 
 def _store_agent_groups(task: BaseTask, data: TensorDictBase) -> None:
@@ -64,10 +67,11 @@ class TaskStorage(stock.Storage):
 
     _groups: list[list[Any]] | None = None  # The attr `_GROUPS_ATTR`, once it has been read.
 
-    def __init__(self, task: Any, device: torch.device) -> None:
-        super().__init__(getattr(task, "capacity", None) or MAX_COUNT)
+    def __init__(self, task: Any, device: torch.device, saving: CheckpointOptions) -> None:
+        super().__init__(_capacity_of(task))
         self.task = task
         self.device = device
+        self._checkpoints = SourceCheckpoints(task, saving)
 
     def __len__(self) -> int:
         return len(self.task)
@@ -130,18 +134,11 @@ class TaskStorage(stock.Storage):
         _require_writable(self.task).clear()
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self.task, BaseTask):
-            internal.commit(self.task)
-        return {"stop": internal.step_counts_of(self.task)[1]}
+        return self._checkpoints.save()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        added = internal.step_counts_of(self.task)[1]
-        if added < state_dict["stop"]:
-            raise ArgumentError(
-                f"the checkpoint was made after {state_dict['stop']} steps, but {self.task} has had only "
-                f"{added}. A checkpoint does not hold the steps: bring their buffer here. To go on without "
-                "them, do not load the replay buffer's checkpoint"
-            )
+        self._checkpoints.load(state_dict)
+        self._groups, self.max_size = None, _capacity_of(self.task)  # A rewind may have changed both.
 
     def dumps(self, path: FilePath) -> None:
         path.mkdir(parents=True, exist_ok=True)
@@ -173,6 +170,7 @@ class TaskWriter(stock.Writer):
     """
 
     trajectory_keys: tuple[Any, ...] = ()  # The buffer sets these from its sampler. See `_cut_policy`.
+    _was_loaded = False  # If so, a rewind may have taken the attr `_GROUPS_ATTR` away.
 
     def __init__(self, task: Any) -> None:
         super().__init__()
@@ -195,8 +193,10 @@ class TaskWriter(stock.Writer):
         task = _require_writable(self._task)
         key = (os.getpid(), envs, self.trajectory_keys)
         leaves = flatten(to_steps(data, task.fields))
-        if key not in self._streams:
+        if key not in self._streams or self._was_loaded:
             _store_agent_groups(task, data)
+            self._was_loaded = False
+        if key not in self._streams:
             self._streams[key] = internal.new_writer(task, envs, _cut_policy(self.trajectory_keys, leaves))
         # The task's writer takes time first, and then the environments.
         values = nest(
@@ -212,13 +212,13 @@ class TaskWriter(stock.Writer):
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Do nothing, since the writer has no state beside the task."""
+        self._was_loaded = True
 
     def dumps(self, path: FilePath) -> None:
         """Do nothing, since the writer has no state beside the task."""
 
     def loads(self, path: FilePath) -> None:
-        """Do nothing, since the writer has no state beside the task."""
+        self.load_state_dict({})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_rng": None, "_streams": {}}
