@@ -1,9 +1,10 @@
 """Q-learning in JAX, with environments and updates in jitted scans. Kill it, run it again, and it goes on.
 
     pip install ".[jax]"
-    python scripts/train_jax.py DIRECTORY
+    python scripts/train_jax.py DIRECTORY [--backup FOLDER_OR_URL]
 
-The steps are in one task and the weights in another, so there is no other checkpoint.
+However often it is killed, it ends with the same values, bit for bit. With a backup, it may lose the
+directory too.
 """
 
 import argparse
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import mmreplay as mr
 from mmreplay.integrations.jax import to_jax
 
 CELLS, ENVS, HORIZON, UPDATES = 10, 16, 32, 20  # A corridor, with a reward at its right end.
+SAVE_EVERY_ROUNDS = 20
 
 
 @jax.jit
@@ -50,24 +53,42 @@ def learn(values, batches):
     )[0]
 
 
+def train(buffer: mr.Buffer, rounds: int, backup: str | None) -> jax.Array:
+    def save(**state) -> None:
+        buffer.checkpoint({"state.npz": lambda file: np.savez(file, **state)}, backup=backup)
+
+    # The environments' cells are saved too, so their episodes can go on.
+    if saved := buffer.rewind(backup=backup, continue_episodes=True):
+        with np.load(saved.files["state.npz"]) as state:
+            done, values, cells = int(state["done"]), state["values"], state["cells"]
+    else:
+        done, values, cells = 0, jnp.ones((CELLS, 2)), jnp.zeros(ENVS, jnp.int32)
+        save(done=done, values=values, cells=cells)  # Even an early kill then has a start to go back to.
+
+    replay = buffer.task("corridor", capacity=100_000)
+    print(f"from round {done}, with {replay.stop} steps added", flush=True)
+    writer = replay.writer(ENVS)
+    while done < rounds:
+        cells, steps = rollout(values, cells, jax.random.key(done))
+        writer.extend(steps)  # (HORIZON, ENVS, ...), in one call
+        values = learn(values, to_jax(replay.sample((UPDATES, 256), view=mr.NStep(1, 0.9))))
+        done += 1
+        if done % SAVE_EVERY_ROUNDS == 0 or done == rounds:
+            save(done=done, values=values, cells=cells)
+    return values
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("directory", type=Path)
+    parser.add_argument("--backup", help="a folder or URL that each checkpoint is sent to")
     parser.add_argument("--rounds", type=int, default=200)
     arguments = parser.parse_args()
-    with mr.open(arguments.directory / "replay.zarr") as buffer:
-        replay, weights = buffer.task("corridor", capacity=100_000), buffer.task("weights", capacity=1)
-        values = jnp.asarray(weights[-1]["values"]) if len(weights) else jnp.ones((CELLS, 2))
-        print(f"from round {weights.stop}, with {len(replay)} steps", flush=True)
-        cells, writer = jnp.zeros(ENVS, jnp.int32), replay.writer(ENVS)
-        for round in range(weights.stop, arguments.rounds):
-            cells, steps = rollout(values, cells, jax.random.key(round))
-            writer.extend(steps)  # (HORIZON, ENVS, ...), in one call
-            values = learn(values, to_jax(replay.sample((UPDATES, 256), view=mr.NStep(1, 0.9))))
-            weights.add(values=values)
-        print(f"the first cell is worth {values[0].max():.3f}, and ideally {0.9 ** (CELLS - 2):.3f}")
+    with mr.open(arguments.directory / "replay.zarr", seed=0) as buffer:
+        values = train(buffer, arguments.rounds, arguments.backup)
+    print(f"the first cell is worth {values[0].max():.3f}, and ideally {0.9 ** (CELLS - 2):.3f}")
 
 
 if __name__ == "__main__":

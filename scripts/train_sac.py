@@ -1,13 +1,13 @@
 """Train Stable-Baselines3's SAC on Pendulum-v1 with a durable buffer. Kill it and run it again: it resumes.
 
     pip install ".[sb3]"
-    python scripts/train_sac.py [--dir DIRECTORY] [--steps N]
+    python scripts/train_sac.py [--dir DIRECTORY] [--backup FOLDER_OR_URL] [--steps N]
 
-The exit status is 1 if the final mean return is below -250.
+The model and the buffer go back to their last checkpoint together. On a new machine, it is fetched from the
+backup. The exit status is 1 if the final mean return is below -250.
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from mmreplay.integrations.sb3 import DiskReplayBuffer
+from mmreplay.integrations.sb3 import Checkpoints, DiskReplayBuffer
 
 ENV_ID = "Pendulum-v1"
 TARGET_RETURN = -250
@@ -38,41 +38,26 @@ def new_model(directory: Path | None, seed: int = 0) -> SAC:
     )
 
 
-def save(model: SAC, file: Path) -> None:
-    """Whole or not at all. The buffer needs no saving."""
-    with open(partial := file.with_suffix(".partial"), "wb") as opened:
-        model.save(opened)
-        opened.flush()
-        os.fsync(opened.fileno())
-    partial.replace(file)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--dir", type=Path, default=Path("runs/sac"), help="default: %(default)s")
+    parser.add_argument("--backup", help="default: the folder 'backup' in --dir")
     parser.add_argument("--steps", type=int, default=5000, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    directory, file = arguments.dir.resolve(), arguments.dir / "model.zip"
+    directory = arguments.dir.resolve()
 
-    if file.exists():
-        model = SAC.load(
-            file, gym.make(ENV_ID), "cpu", replay_buffer_kwargs={"path": directory / "replay.zarr"}
-        )
-        # Or it would start the same episodes again.
-        model.set_random_seed(arguments.seed + model.num_timesteps)
-    else:
-        model = new_model(directory, arguments.seed)
+    checkpoints = Checkpoints(arguments.backup or directory / "backup", every=SAVE_EVERY_STEPS)
+    model = checkpoints.restore(SAC, gym.make(ENV_ID), directory / "replay.zarr", device="cpu")
+    model = model or new_model(directory, arguments.seed)
     print(
         f"Starting at step {model.num_timesteps}, with {model.replay_buffer.size()} steps stored", flush=True
     )
-    while model.num_timesteps < arguments.steps:
-        model.learn(min(SAVE_EVERY_STEPS, arguments.steps - model.num_timesteps), reset_num_timesteps=False)
-        save(model, file)
-        print(f"Saved the model at step {model.num_timesteps}", flush=True)
+    model.verbose = 1
+    model.learn(arguments.steps - model.num_timesteps, checkpoints, reset_num_timesteps=False)
 
     env = Monitor(gym.make(ENV_ID))
     env.reset(seed=arguments.seed)

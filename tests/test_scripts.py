@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.helpers import ROOT, extra, require
+import mmreplay as mr
+from tests.helpers import ROOT, eventually, require
 from tests.mounts import require_mounts
 
 pytestmark = pytest.mark.slow
@@ -18,26 +19,43 @@ def command(name, *arguments):
     return [sys.executable, ROOT / "scripts" / name, *map(str, arguments)]
 
 
+def start_of_sac(lines):
+    line = next(line for line in lines if line.startswith("Starting at step"))
+    return map(int, re.findall(r"\d+", line))
+
+
+def steps_added(path):
+    time.sleep(0.1)
+    with mr.open(path, "r") as buffer:
+        return sum(buffer[name].stop for name in buffer.tasks)
+
+
 @pytest.mark.timeout(400)
-def test_sac_learns_though_it_is_killed_twice(tmp_path):
-    extra("stable_baselines3")
-    train = command("train_sac.py", "--dir", tmp_path)
-    for step in (800, 2400):
+def test_sac_learns_though_it_is_killed_twice_and_loses_its_disk(tmp_path):
+    require("stable_baselines3")
+    local = tmp_path / "local"
+    train = command("train_sac.py", "--dir", local, "--backup", tmp_path / "backup")
+    for step in (900, 2500):  # Each is 100 steps past a checkpoint.
         with subprocess.Popen(train, stdout=subprocess.PIPE, text=True) as process:
-            assert f"Saved the model at step {step}\n" in process.stdout
-            time.sleep(0.5)
-            process.kill()
+            try:
+                first_step, stored = start_of_sac(process.stdout)
+                eventually(lambda step=step: steps_added(local / "replay.zarr") >= step, 200)
+            finally:
+                process.kill()
+    assert 800 <= first_step == stored
+    shutil.rmtree(local)
     output = subprocess.run(train, capture_output=True, text=True).stdout
-    step, stored = map(int, re.match(r"Starting at step (\d+), with (\d+) steps", output).groups())
-    assert 2400 <= step < stored
+    first_step, stored = start_of_sac(output.splitlines())
+    assert 2400 <= first_step == stored
     if float(output.split()[-1]) < -250:  # The kills' timing decides the data, and some runs learn later.
         output = subprocess.run([*train, "--steps", "8000"], capture_output=True, text=True).stdout
     assert float(output.split()[-1]) > -250
 
 
 def test_actors_and_a_learner():
-    output = subprocess.run(command("actor_learner.py"), capture_output=True, text=True, check=True).stdout
-    assert re.search("Killed an actor.*reaches the goal", output, re.DOTALL)
+    result = subprocess.run(command("actor_learner.py"), capture_output=True, text=True, check=True)
+    assert re.search(r"Killed the learner.*back at update \d+00,.*reaches the goal", result.stdout, re.DOTALL)
+    assert result.stderr == "", "no actor should crash or warn"
 
 
 def campaign(*arguments):
