@@ -81,7 +81,7 @@ def load(checkpoint):
     return torch.load(checkpoint.files["agent.pt"], weights_only=False)
 
 
-def train_alone(folder, steps, kill=None, *, saves=True, rewinds=True, prefetch=0):
+def train_alone(folder, steps, kill=None, *, saves=True, rewinds=True):
     """Start or resume the run in that folder, and write its weights to a file after the last step."""
     journal, backup = kills.Journal(folder), folder / "backup"
     kills.watch(journal, kill, kills.PHASES | {"learning": (Agent, "learn")})
@@ -100,7 +100,7 @@ def train_alone(folder, steps, kill=None, *, saves=True, rewinds=True, prefetch=
         writer, upright = task.writer(ENVS), task.select(lambda step: abs(step["obs"][:, 2]) < 0.1)
         while len(task) < 30:
             writer.add(agent.act())
-        batches = task.batches(8, view=mr.NStep(2, 0.9), pick=mr.Prioritized(), prefetch=prefetch)
+        batches = task.batches(8, view=mr.NStep(2, 0.9), pick=mr.Prioritized(), prefetch=2)
         stack.enter_context(batches)
         while agent.step < steps:
             writer.add(agent.act())

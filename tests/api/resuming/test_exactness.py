@@ -40,6 +40,7 @@ class Program:
     continue_episodes: bool | None = None
     saves_pick_by: str = "picks"
     extra_fields: tuple = ()
+    prefetches: bool = False
 
 
 @dataclass
@@ -77,6 +78,8 @@ class Run:
         self.task = self.buffer.task("steps", capacity=CAPACITY, fields=fields | extras)
         self.task.prioritize(0.7)
         self.selection, self.extras = self.task.select("rewards > 0.1"), extras
+        if program.prefetches:
+            self.batches = self.task.batches(5, view=mr.NStep(2, 0.5), pick=self.pick)
         if program.writer == "task":
             self.writers = [self.task]
         elif program.writer == "two":
@@ -159,6 +162,8 @@ class Run:
                 self.draw(self.task, view, rng)
             self.draw(self.selection, None, rng)
             self.draw(self.buffer, None, rng)
+            if self.program.prefetches:
+                self.state.checksums += [checksum(next(self.batches)) for _ in range(3)]
             self.task.label(self.task.stop - 1, round=self.state.round)
         self.state.round += 1
 
@@ -219,6 +224,11 @@ def test_every_pick_with_every_view(tmp_path, pick):
 def test_every_kind_of_field(tmp_path):
     extra("imagecodecs")
     assert_exact(tmp_path, Program(writer="task", extra_fields=tuple(kinds.FIELDS)))
+
+
+@pytest.mark.parametrize("pick", ["prioritized", "shuffled"])
+def test_an_iterator_that_draws_ahead(tmp_path, pick):
+    assert_exact(tmp_path, Program(pick, views=(), prefetches=True))
 
 
 @pytest.mark.parametrize(
