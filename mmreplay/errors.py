@@ -69,6 +69,10 @@ class ShardError(StorageError, ConnectionError):
     """A shard of a sharded buffer cannot be reached."""
 
 
+class RewoundError(StorageError):
+    """The buffer was rewound during a call that takes many reads or writes. Make the call again."""
+
+
 class WaitTimeoutError(Error, TimeoutError):
     """The steps that were waited for did not arrive in time."""
 

@@ -22,11 +22,13 @@ from mmreplay._api.checkpoint import Checkpoint, record_of
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._api.task import Task
+from mmreplay._api.timeline_guard import TimelineGuard as TimelineGuard  # `guard_timeline` returns one.
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.steps.copier import splice
 from mmreplay._engine.copies.steps.source import require_intact
 from mmreplay._engine.durability import task_changes
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query import boundaries
@@ -120,6 +122,16 @@ def checkpoint_ids_of(buffer: Buffer) -> list[str]:
 def file_names_of(checkpoint: Checkpoint) -> list[str]:
     """Return the keys of `checkpoint.files`, without checking or fetching the files."""
     return list(record_of(checkpoint).files.names)
+
+
+def timeline_of(buffer: Buffer) -> int:
+    """Return a number that rises with each rewind of the buffer."""
+    return store_of(buffer).root.timeline()
+
+
+def guard_timeline(buffer: Buffer, call: str) -> TimelineGuard:
+    """Return a context that raises `RewoundError` if the buffer is rewound from now on, during that `call`."""
+    return TimelineGuard(buffer._handle, call)
 
 
 def uid_of(buffer: Buffer) -> str:
@@ -267,21 +279,35 @@ def create_task_atomically(
 
 
 def append_atomically(
-    path: str, name: str, new_attrs: Callable[[Attrs], Attrs | None], fill: Callable[[Task], None]
+    path: str,
+    name: str,
+    timeline: int,
+    new_attrs: Callable[[Attrs], Attrs | None],
+    fill: Callable[[Task], None],
 ) -> bool:
     """Append to a task all the steps which `fill` adds to a staged task, or none. Return whether it did.
 
     `new_attrs` is called under the buffer's lock, with the task's attrs. It returns the attrs to commit
-    together with the steps, or None if nothing is to be appended after all.
+    together with the steps, or None if nothing is to be appended after all. If the buffer is no longer in
+    `timeline`, a `RewoundError` is raised.
     """
     with (
         open(path, "r+") as buffer,
         staging.stage(os.path.join(path, RUNTIME)) as staged,
         open(staged, "x", sync_every=None) as staged_buffer,
     ):
-        staged_task = staged_buffer.task(name, fields=buffer[name].fields)
-        fill(staged_task)
-        return handle_of(buffer[name]).change(splice, handle_of(staged_task).log(), new_attrs)
+        guard = TimelineGuard(buffer._handle, "the import", timeline)
+
+        def append(root: BufferDirectory, log: TaskLog) -> bool:
+            guard.check(log.timeline)
+            return splice(root, log, staged_log, new_attrs)
+
+        with guard:
+            task = buffer[name]
+            staged_task = staged_buffer.task(name, fields=task.fields)
+            fill(staged_task)
+            staged_log = handle_of(staged_task).log()
+            return handle_of(task).change(append)
 
 
 class BulkWriter(Closing):

@@ -12,6 +12,7 @@ from mmreplay._api.handles import TaskHandle
 from mmreplay._conditions.criteria import Criterion, equality_key
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.named_steps import with_named_steps
 from mmreplay._engine.live.selector import SelectedSteps, Selector
 from mmreplay._engine.query.statistics import field_statistics
 from mmreplay._engine.query.step_counts import LocalStepCounter
@@ -80,7 +81,8 @@ class LocalSteps(Selectable):
         return self._handle.run_read(writes.first_ids_of, ids)
 
     def _make_selection(self, criteria: tuple[Criterion, ...]) -> "Selection":
-        return Selection(self._handle, criteria)
+        named = self._handle.run_scan(lambda log: tuple(with_named_steps(log, each) for each in criteria))
+        return Selection(self._handle, named)
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Batch:
         """Return the steps at some positions. Position 0 is the oldest of the steps that `len` counts."""

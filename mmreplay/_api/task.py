@@ -193,6 +193,7 @@ class Task(LocalSteps, BaseTask):
             ArgumentError: The source is sharded, its steps do not fit this task's fields, or the two have
                 different values for the attr `fps`.
             DamagedError: A step of the source is damaged. The message names it.
+            RewoundError: Either buffer was rewound meanwhile. No step from after the rewind was copied.
 
         Examples:
             >>> best = task.select(episodes=lambda e: e["returns"] > 2000)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeVar
 
 from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.stream_appender import retry_if_disk_full
+from mmreplay._api.timeline_guard import TimelineGuard
 from mmreplay._engine.copies.steps import copier
 from mmreplay._engine.copies.steps.copier import BlockLabels, StepCopier, WriteAttempt
 from mmreplay._engine.copies.steps.source import StepsToCopy, read_blocks, require_steps_fit
 from mmreplay._engine.durability import metadata_writer
+from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._schema.labels import DISCARDED, Label, require_compatible
@@ -18,29 +20,43 @@ from mmreplay._schema.semantics import rate_to_adopt, require_same_rate
 from mmreplay._util.retries import attempts
 from mmreplay.errors import ArgumentError, StorageError
 
+_T = TypeVar("_T")
+
 
 def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
     """Copy the steps that the source has now, unless they are evicted first. Return how many were copied.
 
     With `only_new`, copy only the steps that the target lacks, and continue the episodes that an earlier copy
     left unfinished. Only one such copy into a task runs at a time.
+
+    A rewind of either buffer stops the copy. What was read from the source is stored only after a check that
+    it is all from one timeline.
     """
+    target.refresh(writing=True)  # This refuses a buffer that is open for reading only.
+    reading = TimelineGuard(handle_of(source).buffer, "the copy")
     dest = _SharedDestination(target)
     if not only_new:
-        return _copy_blocks(source, _prepare(source, target, dest), dest, earlier=None)
-    target.refresh(writing=True)  # This refuses a buffer that is open for reading only.
+        with reading:
+            chosen = _prepare(source, target, dest)
+        return _copy_blocks(source, reading, chosen, dest, earlier=None)
     with target.buffer.store.root.locks.copying(target.id):
-        chosen = _prepare(source, target, dest)
-        # Steps beyond the capacity would be evicted at once, after evicting those of an earlier copy.
-        chosen.keep_newest(dest.log().capacity or len(chosen))
-        earlier = target.run_scan(StepIndex.of)
-        ended_since = copier.leave_out_copied(handle_of(source).run_read, chosen, earlier)
-        copier.end_copied_episodes(dest, ended_since, _labels_of(source))
-        return _copy_blocks(source, chosen, dest, earlier)
+        with reading, dest.guard:
+            chosen = _prepare(source, target, dest)
+            # Steps beyond the capacity would be evicted at once, after evicting those of an earlier copy.
+            chosen.keep_newest(dest.log().capacity or len(chosen))
+            earlier = target.run_scan(StepIndex.of)
+            ended_since = copier.leave_out_copied(handle_of(source).run_read, chosen, earlier)
+            labels = _labels_of(source)
+        copier.end_copied_episodes(dest, ended_since, labels)
+        return _copy_blocks(source, reading, chosen, dest, earlier)
 
 
 def _copy_blocks(
-    source: LocalSteps, chosen: StepsToCopy, dest: "_SharedDestination", earlier: StepIndex | None
+    source: LocalSteps,
+    reading: TimelineGuard,
+    chosen: StepsToCopy,
+    dest: "_SharedDestination",
+    earlier: StepIndex | None,
 ) -> int:
     """Copy the chosen steps with their labels, and return their number.
 
@@ -49,14 +65,17 @@ def _copy_blocks(
     origin = handle_of(source)
     count = 0
     with closing(StepCopier(dest)) as step_copier:
-        # The labels are read before each block. Afterwards its steps may be evicted, and their labels gone.
-        labels = _labels_of(source)
-        for block in read_blocks(origin.run_read, chosen, dest.log().fields):
-            predecessors = None if earlier is None else origin.run_read(earlier.find, block.predecessors)
+        blocks = read_blocks(origin.run_read, chosen, dest.log().fields)
+        while True:
+            with reading:
+                # The labels are read first. Afterwards the block's steps may be evicted, and their labels gone.
+                labels = _labels_of(source)
+                block = next(blocks, None)
+                if block is None:
+                    return count
+                predecessors = None if earlier is None else origin.run_read(earlier.find, block.predecessors)
             step_copier.store(block, labels, predecessors)
             count += len(block.ids)
-            labels = _labels_of(source)
-    return count
 
 
 def _labels_of(source: LocalSteps) -> dict[str, Label]:
@@ -90,22 +109,32 @@ def _prepare(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination")
 
 
 class _SharedDestination:
-    """A `Destination` that other threads and processes may write to and change during the copy."""
+    """A `Destination` that other threads and processes may write to and change during the copy.
+
+    It takes no write after a rewind, since the ids that the copier holds would then mean other steps.
+    """
 
     def __init__(self, task: TaskHandle) -> None:
         self._task = task
+        self.guard = TimelineGuard(task.buffer, "the copy")
 
     def log(self) -> TaskLog:
-        return self._task.refresh(writing=True)
+        with self.guard:
+            return self._task.refresh(writing=True)
 
-    def change(self, function: Callable[..., None], *arguments: Any) -> None:
-        self._task.change(function, *arguments)
+    def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        def guarded(root: BufferDirectory, log: TaskLog) -> _T:
+            self.guard.check(log.timeline)
+            return function(root, log, *arguments)
+
+        with self.guard:
+            return self._task.change(guarded)
 
     def write(self, attempt: WriteAttempt, labels: BlockLabels | None = None) -> int:
         def write_once() -> int:
             if labels is None:
                 return attempt(self.log())
-            return self._task.change(copier.append_with_labels, attempt, labels)
+            return self.change(copier.append_with_labels, attempt, labels)
 
         for _ in attempts():
             result = retry_if_disk_full(self._task, write_once)

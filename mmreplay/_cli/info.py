@@ -50,6 +50,7 @@ def info(path: str, as_json: bool, watching: bool, interval: float, storage_opti
     failures: list[Exception] = []
     with (
         mmreplay.open(path, "r", storage_options=storage_options or None) as buffer,
+        internal.guard_timeline(buffer, "this command"),
         progress_bar("reading tasks") as show,
     ):
         names = buffer.tasks
@@ -217,12 +218,17 @@ def _watch(path: str, interval_s: float, as_json: bool) -> None:
 def _poll_tasks(buffer: mmreplay.Buffer, interval_s: float) -> Iterator[list[dict[str, Any]]]:
     """Yield the fill and the rate of every task once in each interval, without end."""
     history: dict[int, deque[tuple[float, int]]] = {}  # The newest (time, stop) pairs, by task id.
+    timeline = internal.timeline_of(buffer)
     while True:
         tasks = []
         for name in buffer.tasks:
             with suppress(mmreplay.errors.UnknownTaskError):
                 task = buffer[name]
                 now, stop = time.monotonic(), task.stop
+                if internal.timeline_of(buffer) != timeline:  # After a rewind, `stop` has jumped.
+                    timeline = internal.timeline_of(buffer)
+                    history.clear()
+                    now, stop = time.monotonic(), task.stop
                 recent = history.setdefault(task.id, deque(maxlen=_RATE_INTERVALS + 1))
                 recent.append((now, stop))
                 then, stop_then = recent[0]

@@ -29,11 +29,20 @@ _FirstIdsOf = Callable[[Ids], Ids]
 
 
 @dataclass(frozen=True, eq=False)
+class NamedSteps:
+    """Which steps the ids of a condition have meant. A rewind may give those ids to others."""
+
+    timeline: int  # The timeline in which the selection was made.
+    checksums: Ids  # The checksum of each id's step, or -1 if that was not stored.
+
+
+@dataclass(frozen=True, eq=False)
 class StepCriterion:
     """The `where=` of `select`, which tests each step by itself."""
 
     # A `Filter`, a `UserFunction`, a dict of the values that fields must equal, or a sorted array of ids.
     condition: Any
+    named: NamedSteps | None = None  # A local selection sets this if the condition is ids.
 
     def mask(self, columns: StepColumns) -> Mask:
         """Return which of the steps meet the condition."""
@@ -66,6 +75,7 @@ class EpisodeCriterion:
     is_complement: bool = False
     # The labels that only other shards have. They give a name and a dtype, but hold no values.
     other_labels: Mapping[str, Label] = field(default_factory=dict)
+    named: NamedSteps | None = None  # A local selection sets this if the condition is ids.
 
     @property
     def needs_all(self) -> bool:

@@ -9,6 +9,7 @@ from errno import EEXIST
 from functools import cache, partial
 from typing import Any
 
+from mmreplay._api import internal
 from mmreplay._api.base.source import Source
 from mmreplay._files import staging
 from mmreplay._format.names import RUNTIME
@@ -137,6 +138,7 @@ def export_data(
         ArgumentError: The format is unknown, or cannot hold the task.
         AmbiguityError: It is not known where the episodes end, or which field is the rewards.
         DamagedError: A step does not match its checksum. Every step is checked.
+        RewoundError: The buffer was rewound meanwhile. No export is left.
 
     Examples:
         >>> from mmreplay.formats import export_data
@@ -165,14 +167,21 @@ def export_data(
             root = checked_path("dest", root)
             staging.require_apart(buffer.path, root)
         is_taken = _check_dest(files, root, replace)
-        steps = given or only_task(buffer, task)
+        guard = internal.guard_timeline(buffer, "the export")
         shown = root if files.is_local else redact_url(url)
         only_whole = format in _WHOLE_EPISODES
-        export = Export(steps, shown, checked_progress(progress), scratch, only_whole=only_whole)
+        with guard:
+            steps = given or only_task(buffer, task)
+            export = Export(steps, shown, checked_progress(progress), scratch, only_whole=only_whole)
+
+        def write_to(target: Any) -> None:
+            with guard:
+                write(export, target)
+
         if files.is_local:
-            _write_locally(export, write, root, replace)
+            _write_locally(write_to, root, replace)
         else:
-            _write_zarr_to_url(export, files, is_taken)
+            _write_zarr_to_url(write_to, files, is_taken)
         return Exported(export.task.name, format, export.step_count, len(export.episode_stops), export.notes)
 
 
@@ -192,10 +201,10 @@ def _check_dest(files: RemoteFiles, root: str, replace: bool) -> bool:
     return True
 
 
-def _write_locally(export: Export, write: Callable[[Export, Any], None], path: str, replace: bool) -> None:
+def _write_locally(write_to: Callable[[Any], None], path: str, replace: bool) -> None:
     """Write beside the path, and move the result there. If that move fails, an earlier export is put back."""
     with staging.stage(os.path.dirname(path)) as staged:
-        write(export, staged)
+        write_to(staged)
         staging.sync_tree(staged)
         if replace and os.path.lexists(path):
             os.rename(path, f"{staged}.old")
@@ -208,7 +217,7 @@ def _write_locally(export: Export, write: Callable[[Export, Any], None], path: s
             raise
 
 
-def _write_zarr_to_url(export: Export, files: RemoteFiles, is_taken: bool) -> None:
+def _write_zarr_to_url(write_to: Callable[[Any], None], files: RemoteFiles, is_taken: bool) -> None:
     """Write in place, since a URL cannot be renamed in one step. A failure removes what was written."""
     with importing():
         from mmreplay.formats._containers.zarr_store import CallbackStore
@@ -227,7 +236,7 @@ def _write_zarr_to_url(export: Export, files: RemoteFiles, is_taken: bool) -> No
         files.remove_tree(files.root)
     try:
         with closing(CallbackStore((), files.threads, read, write)) as store:
-            flat_writing.write_zarr(export, store)
+            write_to(store)
     except BaseException:
         with suppress(Exception):
             files.remove_tree(files.root)

@@ -20,6 +20,7 @@ from mmreplay._util.arrays import Array, Mask, as_array
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import flatten
 from mmreplay.errors import ArgumentError
+from mmreplay.integrations._recorder_state import ResumableRecorder
 from mmreplay.integrations._spaces import copy_value, space_fields, transition_fields
 
 with needing("gymnasium>=1.1"):
@@ -53,7 +54,7 @@ def env_fields(
     return transition_fields(obs, space_fields(action_space))
 
 
-class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
+class Record(ResumableRecorder, gymnasium.Wrapper[Any, Any, Any, Any]):
     """A wrapper that stores every step of an environment in a task.
 
     The steps form a stream of their own. A reset in the middle of an episode ends that episode.
@@ -70,6 +71,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         >>> len(buffer["cartpole"])
         1
     """
+
+    _REMEMBERED = ("_obs", "_ended")
 
     def __init__(self, env: gymnasium.Env[Any, Any], task: Sink) -> None:
         super().__init__(env)
@@ -109,7 +112,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().close()
 
 
-class VectorRecord(VectorWrapper):
+class VectorRecord(ResumableRecorder, VectorWrapper):
     """A wrapper that stores every real step of every environment, in any autoreset mode.
 
     What it does depends on the autoreset mode:
@@ -128,6 +131,8 @@ class VectorRecord(VectorWrapper):
         ArgumentError: The autoreset mode is not known.
     """
 
+    _REMEMBERED = ("_obs", "_ended")
+
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
@@ -145,8 +150,9 @@ class VectorRecord(VectorWrapper):
                 raise ArgumentError("until= counts a local task's steps, and a sharded task has no `stop`")
             limit = whole_number("until", until, 0)
             self._room = lambda: limit - task.stop
+        self._task = task
         self._writer = task.writer(env.num_envs)
-        self._reached_limit = False  # Once `until` has kept a step out, nothing more is stored.
+        self._reached_limit = False  # Whether `until` has kept a step out, and the writer is closed.
         self._obs: Any = None  # The current observations. They are None while a reset is needed.
         # Which environments have ended and are not yet reset. Their next step is not a real one.
         self._ended = np.zeros(env.num_envs, bool)
@@ -161,7 +167,7 @@ class VectorRecord(VectorWrapper):
         # resets all its environments. Then all episodes must end.
         if mask is not None and "reset_mask" in (options or {}) and _has_changed_outside(mask, last, current):
             mask = None
-        if not self._reached_limit:
+        if self._is_recording():
             self._writer.end_episode(mask)
         self._ended[slice(None) if mask is None else np.asarray(mask, bool)] = False
         self._obs = current
@@ -179,7 +185,7 @@ class VectorRecord(VectorWrapper):
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             next_obs = _with_final_observations(space, current, ended, info)
         real = ~self._ended
-        if not self._reached_limit:
+        if self._is_recording():
             stored = real if self._room is None else real & (np.cumsum(real) <= self._room())
             self._writer.add(_as_step(last, taken, rewards, next_obs, terminated, truncated), where=stored)
             if (stored != real).any():
@@ -192,6 +198,12 @@ class VectorRecord(VectorWrapper):
             self._ended |= ended
         self._obs = current
         return obs, rewards, terminated, truncated, info
+
+    def _is_recording(self) -> bool:
+        """Return whether steps are stored. After the limit, they are again once a rewind has made room."""
+        if self._reached_limit and self._room is not None and self._room() > 0:
+            self._writer, self._reached_limit = self._task.writer(self.num_envs), False
+        return not self._reached_limit
 
     def _step_environments(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step the vector environment, and keep its final observations safe.

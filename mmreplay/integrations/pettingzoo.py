@@ -20,6 +20,7 @@ with needing("pettingzoo>=1.25"):
     from pettingzoo import AECEnv, ParallelEnv
     from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
+from mmreplay.integrations._recorder_state import ResumableRecorder
 from mmreplay.integrations._spaces import copy_value, space_fields, transition_fields
 
 __all__ = ["ParallelRecord", "TurnRecord"]
@@ -67,12 +68,10 @@ class _MoveRecorder:
         set_semantics(task, TaskSemantics(ends="all", jumps="allow"))
         declare_fields(task, checked_fields(fields))
         self.writer = task.writer()
-        self.begin_episode()
 
-    def begin_episode(self) -> None:
-        self.writer.end_episode()
-        # The flags that each agent gets in a step in which it has no move.
-        self._absent_flags: dict[Any, _Move] = {agent: {"terminals": True} for agent in self._names}
+    def all_absent(self) -> dict[Any, _Move]:
+        """Return the flags that each agent gets in a step without its move, as an episode begins."""
+        return {agent: {"terminals": True} for agent in self._names}
 
     def _require_known(self, agent: Any) -> None:
         if agent not in self._names:
@@ -92,19 +91,24 @@ class _MoveRecorder:
             return {}
         return {name: copy_value(self._state_space, self._env.state(), (name,))}
 
-    def write(self, moves: Mapping[Any, _Move], shared: Mapping[str, Any]) -> None:
-        """Store one step. `moves` is by agent, and `shared` has the values that belong to no agent."""
+    def write(
+        self, moves: Mapping[Any, _Move], shared: Mapping[str, Any], absent_flags: dict[Any, _Move]
+    ) -> None:
+        """Store one step. `moves` is by agent, and `shared` has the values that belong to no agent.
+
+        An agent without a move gets its `absent_flags`. Those of an agent that is done are updated.
+        """
         step: dict[str, Any] = dict(shared)
         for agent, name in self._names.items():
-            move = self._blank_moves[agent] | moves.get(agent, self._absent_flags[agent])
+            move = self._blank_moves[agent] | moves.get(agent, absent_flags[agent])
             if move["terminals"] or move["truncations"]:
-                self._absent_flags[agent] = {flag: move[flag] for flag in ("terminals", "truncations")}
+                absent_flags[agent] = {flag: move[flag] for flag in ("terminals", "truncations")}
             for key, value in move.items():
                 step.setdefault(key, {})[name] = value
         self.writer.add(step)
 
 
-class ParallelRecord(BaseParallelWrapper):
+class ParallelRecord(ResumableRecorder, BaseParallelWrapper):
     """A wrapper that stores every step of a parallel environment. A reset in mid-episode ends that episode.
 
     Args:
@@ -114,16 +118,20 @@ class ParallelRecord(BaseParallelWrapper):
         codec: Compresses the images.
     """
 
+    _REMEMBERED = ("_obs", "_state", "_absent_flags")
+
     def __init__(self, env: Any, task: BaseTask, *, state: bool = True, codec: Any = None) -> None:
         super().__init__(env)
         self._recorder = _MoveRecorder(env, task, state=state, codec=codec, in_turns=False)
+        self._absent_flags = self._recorder.all_absent()
         self._obs: dict[Any, Any] | None = None  # By present agent. It is None while a reset is needed.
         self._state: dict[str, Any] = {}
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._obs = None
         obs, infos = self.env.reset(seed=seed, options=options)
-        self._recorder.begin_episode()
+        self._recorder.writer.end_episode()
+        self._absent_flags = self._recorder.all_absent()
         self._start_from(obs)
         return obs, infos
 
@@ -159,7 +167,7 @@ class ParallelRecord(BaseParallelWrapper):
             elif agent in present or not move["terminals"]:
                 raise ArgumentError(f"agent {agent!r:.60} is not terminated, and got no observation")
         next_state = recorder.copy_state("next_state")
-        recorder.write(moves, self._state | next_state)
+        recorder.write(moves, self._state | next_state, self._absent_flags)
         self._state = {"state": next_state["next_state"]} if next_state else {}
         self._obs = {agent: moves[agent]["next_obs"] for agent in present}
         return result
@@ -169,7 +177,7 @@ class ParallelRecord(BaseParallelWrapper):
         self.env.close()
 
 
-class TurnRecord(BaseWrapper):
+class TurnRecord(ResumableRecorder, BaseWrapper):
     """A wrapper that stores a turn-based (AEC) environment, with each agent's k-th move in the k-th step.
 
     A move's reward is the sum of the agent's rewards until its next turn, and `next_obs` is its observation
@@ -183,6 +191,16 @@ class TurnRecord(BaseWrapper):
         codec: Compresses the images.
     """
 
+    _REMEMBERED = (
+        "_needs_reset",
+        "_turn",
+        "_rows_written",
+        "_rows",
+        "_pending",
+        "_observed",
+        "_absent_flags",
+    )
+
     def __init__(self, env: Any, task: BaseTask, *, state: bool = True, codec: Any = None) -> None:
         super().__init__(env)
         self._recorder = _MoveRecorder(env, task, state=state, codec=codec, in_turns=True)
@@ -191,6 +209,7 @@ class TurnRecord(BaseWrapper):
 
     def _forget_episode(self) -> None:
         self._turn = self._rows_written = 0
+        self._absent_flags = self._recorder.all_absent()
         # A row is a step that is not yet stored. It holds the moves by agent.
         self._rows: dict[int, dict[Any, _Move]] = {}
         # The row of each agent's move that still lacks its outcome, which comes with the agent's next turn.
@@ -212,7 +231,7 @@ class TurnRecord(BaseWrapper):
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._finish_episode()
         self.env.reset(seed=seed, options=options)
-        self._recorder.begin_episode()
+        self._recorder.writer.end_episode()
         self._forget_episode()
         self._needs_reset = False
 
@@ -272,7 +291,7 @@ class TurnRecord(BaseWrapper):
     def _write_rows(self, stop: int | None = None) -> None:
         """Store the rows before `stop`, or else all of them."""
         while self._rows_written in self._rows and self._rows_written != stop:
-            self._recorder.write(self._rows.pop(self._rows_written), {})
+            self._recorder.write(self._rows.pop(self._rows_written), {}, self._absent_flags)
             self._rows_written += 1
 
     def _finish_episode(self) -> None:

@@ -10,6 +10,7 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from tests.helpers import PATIENCE_S, assert_numbered, assert_same, eventually, finish, numbered, start
+from tests.timelines import rewind_elsewhere
 
 
 @pytest.fixture
@@ -329,15 +330,6 @@ def test_a_run_with_several_iterators_ends_the_same_after_a_rewind(tmp_path, sav
 
 
 # Rewinds
-
-
-def rewind_elsewhere(path, then=lambda task: None):
-    def rewind():
-        with mr.open(path) as buffer:
-            buffer.rewind()
-            then(buffer["a"])
-
-    finish(start(rewind))
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])

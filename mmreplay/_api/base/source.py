@@ -277,6 +277,7 @@ class Selectable(Source):
           the first has left.
         - `read(ids)` refuses a step that is not selected. `episodes()` lists the episodes that have a
           selected step.
+        - In a local task, ids mean the steps that have them now, and not those that get them after a rewind.
         - A filter is text such as `"version >= 47 and not terminals"`. It is parsed, and never run as code.
         - An episode that lacks a label meets no filter or dict that tests it, except that an unset bool is
           false. A label that no episode has matches nothing.

@@ -28,6 +28,7 @@ class IndexedSteps(Steps, Protocol):
 
     cursor: core.Cursor  # The task's live cursor.
     labels: MetadataReader[Label]
+    timeline: int
 
     @property
     def links(self) -> core.Links:
@@ -38,6 +39,9 @@ class IndexedSteps(Steps, Protocol):
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
         """Read the index rows of a range of steps. Each links its step to earlier ones."""
+
+    def checksums_at(self, ids: Ids) -> Words:
+        """Return the checksums of any stored steps."""
 
     def identities(self, ids: Ids, first_ids: Ids) -> Ids:
         """Return the identity of each stored step's episode, which begins at `first_ids`."""

@@ -282,6 +282,9 @@ class TaskLog(Steps):
     def forward_words_at(self, ids: Ids) -> Words:
         return self.columns.take(self.known_layout.forward, ids)
 
+    def checksums_at(self, ids: Ids) -> Words:
+        return LinkRows(0, self.columns.take(self.known_layout.links, ids)).checksums
+
     def ends_episode(self, ids: Ids) -> Mask:
         """Return whether each stored step ends its episode, by a flag or by `end_episode`."""
         return LinkRows(0, self.columns.take(self.known_layout.links, ids)).ends(self.forward_words_at(ids))

@@ -27,6 +27,7 @@ import numpy as np
 from mmreplay._conditions.columns import EpisodeColumns, StepColumns
 from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, SplitSide, StepCriterion
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, IndexedSteps
+from mmreplay._engine.live.named_steps import without_reissued
 from mmreplay._kernel import core
 from mmreplay._sampling.steps import StepCount, episode_ends
 from mmreplay._schema.labels import ALL_FALSE, NO_IDS, Label, discards_in
@@ -194,7 +195,8 @@ class SelectedSteps:
             first_ids = log.link_rows(first, last).first_ids
             mask = np.ones(last - first, bool)
             for index, episodes_passed in self._episodes_passed.items():
-                mask &= cast(StepCriterion, self._criteria[index]).mask(columns)
+                criterion = cast(StepCriterion, self._criteria[index])
+                mask &= without_reissued(log, criterion, np.arange(first, last), criterion.mask(columns))
                 episodes_passed.add(first_ids[mask])
             steps_passed.assign(first, mask.view(np.uint8))
             self._tested_stop = last
@@ -219,14 +221,16 @@ class SelectedSteps:
             rows, is_all = episodes.all_ended(), True
         else:
             rows, is_all = EpisodeRows(*runs.merge([new, runs.rows_at(episodes.ended, relabelled)])), False
-        is_flagged, summaries = self._test_episodes(rows, labels)
+        is_flagged, summaries = self._test_episodes(log, rows, labels)
         differs = is_flagged != before.flagged.of(rows.first_ids)
         _, start, *_ = state
         flagged = before.flagged.since(start).updated(Label(rows.first_ids[differs], is_flagged[differs]))
         last_ids = np.concatenate([rows.last_ids[differs], gone.last_ids[before.flagged.of(gone.first_ids)]])
         return results._replace(flagged=flagged, summaries=summaries if is_all else None), last_ids
 
-    def _test_episodes(self, rows: EpisodeRows, labels: dict[str, Label]) -> tuple[Mask, list[str]]:
+    def _test_episodes(
+        self, log: IndexedSteps, rows: EpisodeRows, labels: dict[str, Label]
+    ) -> tuple[Mask, list[str]]:
         """Apply all criteria to these episodes, and return (which are flagged, the summaries)."""
         is_flagged = np.zeros(len(rows.first_ids), bool)
         summaries = []
@@ -236,7 +240,8 @@ class SelectedSteps:
             if isinstance(criterion, EpisodeCriterion):
                 left = rows if len(kept) == len(is_flagged) else rows.only(kept)
                 columns = left.columns(labels, self._id_offset)
-                mask = criterion.mask(columns) != criterion.is_complement
+                meets = without_reissued(log, criterion, left.first_ids, criterion.mask(columns))
+                mask = meets != criterion.is_complement
                 if not self._takes_only_ended:
                     is_flagged[kept[~mask]] = True
                 summaries.append(_summarise(criterion, columns, mask))
@@ -304,10 +309,14 @@ class SelectedSteps:
 
     def has_episodes(self, ids: Ids) -> Mask:
         """Return whether the selection takes each stored step's episode."""
+        log = self._live_log()
+        return self._takes_episodes(log, ids, log.links.first_ids(ids))
+
+    def _live_log(self) -> IndexedSteps:
         log = self.log()
         if log is None:
             raise StaleRead
-        return self._takes_episodes(log, ids, log.links.first_ids(ids))
+        return log
 
     def _takes_episodes(self, log: IndexedSteps, ids: Ids, first_ids: Ids) -> Mask:
         """Return whether the selection takes each stored step's episode, which begins at `first_ids`."""
@@ -347,7 +356,7 @@ class SelectedSteps:
         results = self._results
         summaries = results.summaries
         if summaries is None:
-            summaries = self._test_episodes(results.episodes.all_ended(), results.labels)[1]
+            summaries = self._test_episodes(self._live_log(), results.episodes.all_ended(), results.labels)[1]
         reasons = [*summaries, *(f"it has only {side}" for side in self._sides)]
         if self._steps_passed is not None:
             wheres = " and ".join(str(self._criteria[index]) for index in self._episodes_passed)

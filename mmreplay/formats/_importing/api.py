@@ -93,6 +93,7 @@ class ImportJob(Closing):
         self._task_fields: dict[Path, Field] = {}
         self._task_roles: Roles | None = None  # It is None if the task has no fields.
         self._format = ""
+        self._timeline = 0  # What was read of the task holds only until the buffer is rewound.
         self._source_fields: dict[Path, Field] = {}
         self._notes: dict[str, None] = {}  # The keys are the messages. The dict serves as an ordered set.
         self.pending: list[_PendingSource] = []
@@ -126,6 +127,7 @@ class ImportJob(Closing):
         except NotFoundError:
             return
         with buffer:
+            self._timeline = internal.timeline_of(buffer)
             tasks = buffer.tasks
             if append and name is None and tasks and self._task_name not in tasks:
                 if len(tasks) > 1:
@@ -232,7 +234,9 @@ class ImportJob(Closing):
                 attrs = pending.context.attrs | about_source
                 internal.create_task_atomically(path, name, self._source_fields, attrs, fill)
                 exists = True
-            elif not internal.append_atomically(path, name, partial(self._attrs_with, pending), fill):
+            elif not internal.append_atomically(
+                path, name, self._timeline, partial(self._attrs_with, pending), fill
+            ):
                 note = f"skipped {redact_url(pending.url)}, which another import has added meanwhile"
                 self._notes[note] = None
                 pending.counts = SourceCounts()
@@ -367,6 +371,7 @@ def import_data(
         NotFoundError: There is no such source.
         ExistsError: The task came from another source or with other options, and `append` is not set. Or a
             source has changed since it was imported.
+        RewoundError: The buffer was rewound meanwhile. Repeat the call to add what the task now lacks.
 
     Examples:
         >>> from mmreplay.formats import import_data

@@ -96,11 +96,15 @@ def write_report(
 
     Raises:
         UnknownTaskError: The buffer lacks one of the tasks.
+        RewoundError: The buffer was rewound meanwhile. No page is written.
     """
     most_steps = MAX_COUNT if newest is None else whole_number("newest", newest, 1)
     progress = checked_progress(progress)
     sections: list[tuple[str, TaskSection]] = []
-    with open_steps(path, has_task_name=bool(tasks)) as (buffer, given):
+    with (
+        open_steps(path, has_task_name=bool(tasks)) as (buffer, given),
+        internal.guard_timeline(buffer, "the report"),
+    ):
         if is_within(os.path.realpath(os.path.expanduser(output)), buffer.path):
             raise ArgumentError(f"{output} lies inside the buffer; write the report elsewhere")
         names = [given.name] if given else list(tasks) or buffer.tasks

@@ -52,6 +52,9 @@ class ReplayDataset(IterableDataset[dict[str, Any]], metaclass=PicklesByPublicNa
     With a seed in `Shuffled`, each epoch begins a pass, and its batches follow from that seed, the rank, the
     epoch's number and the stored steps, with any number of workers. `set_epoch` then resumes it.
 
+    Workers follow a rewind at their next batch. The `DataLoader` itself keeps the batches that they have made
+    before, so begin a new iteration over it after a rewind.
+
     The rank is that of `torch.distributed`, or else the variable `RANK`.
 
     Args:
