@@ -249,6 +249,11 @@ class Buffer(BaseBuffer[Task], Checkpointing):
         return LocalStepCounter(lambda: self._read_tasks(request.shares, list))
 
     def _timeline(self) -> Hashable:
+        # A rewind makes every log stale. So any that is current gives the answer, and no file need be read.
+        for task in self._cached_group[1].tasks[:1]:
+            log = task.last_log
+            if not log.cursor.stale:
+                return log.timeline
         self._handle.store.check(writing=False)
         return self._handle.store.root.timeline()
 

@@ -34,6 +34,7 @@ from mmreplay._util.retries import StaleRead, StalledProcess, attempts
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
+_OpenLog = Callable[[str, int], TaskLog]  # It takes a task's name and id.
 
 # The pause before `TaskHandle.change` tries again. It is long because each try holds other processes off.
 _STALLED_RETRY_S = 0.5
@@ -128,12 +129,18 @@ class TaskHandle:
         self.buffer = buffer
         self.random = buffer.random
         self.name = name
-        buffer.store.check(writing=False)
-        self.id = buffer.store.root.task_id(name, task_id)
-        self.last_log = buffer.store.log(name, self.id)
+        store = buffer.store
+        store.check(writing=False)
+        timeline = store.root.timeline()
+        self.last_log = self._find_log(store, store.log, store.root.task_id(name, task_id), timeline)
         """The log as of the last refresh, for the fast paths. If it is stale, the kernel refuses it."""
         self._abandoned = range(0)  # The ids that a rewind has taken back, and may have given out again.
         self._late_ids: tuple[Ids, float] | None = None  # The last ids from before it, and when they came.
+
+    @property
+    def id(self) -> int:
+        """The task's id. Only a rewind can change it."""
+        return self.last_log.id
 
     def log(self) -> TaskLog:
         """Return the task's current log."""
@@ -143,22 +150,28 @@ class TaskHandle:
     def refresh(self, writing: bool = False) -> TaskLog:
         """Ask the store for the current log. With `writing`, raise an error if the store cannot write."""
         store = self.buffer.store
-        return self._follow(store, lambda: store.log(self.name, self.id, writing))
+        return self._follow(store, lambda name, task_id: store.log(name, task_id, writing))
 
-    def _follow(self, store: BufferStore, current_log: Callable[[], TaskLog]) -> TaskLog:
-        """Make the result of `current_log` the last log, and note the ids that a rewind has abandoned."""
-        old = self.last_log
-        try:
-            log = current_log()
-        except UnknownTaskError:
-            if store.root.timeline() == old.timeline:
-                raise
-            if self.name not in store.root.catalog().task_ids:
+    def _find_log(self, store: BufferStore, open_log: _OpenLog, task_id: int, timeline: int) -> TaskLog:
+        """Return the log of the task that had that id in that timeline. After a rewind, go by its name."""
+        while True:
+            try:
+                return open_log(self.name, task_id)
+            except UnknownTaskError:
+                earlier, timeline = timeline, store.root.timeline()
+                if timeline == earlier:
+                    raise
+            task_ids = store.root.catalog().task_ids
+            if self.name not in task_ids:
                 raise UnknownTaskError(
                     f"{store.root.path} was rewound to a checkpoint that has no task {self.name!r}"
-                ) from None
-            self.id = store.root.task_id(self.name)  # A handle follows its task's name through a rewind.
-            log = current_log()
+                )
+            task_id = task_ids[self.name]
+
+    def _follow(self, store: BufferStore, open_log: _OpenLog) -> TaskLog:
+        """Make the task's current log the last log, and note the ids that a rewind has abandoned."""
+        old = self.last_log
+        log = self._find_log(store, open_log, old.id, old.timeline)
         if log.timeline != old.timeline:
             self._abandoned = range(
                 old.cursor.abandoned_from or 0, max(old.bounds()[1], self._abandoned.stop)
@@ -210,7 +223,7 @@ class TaskHandle:
         store = self.buffer.store
 
         def run() -> _T:
-            log = self._follow(store, lambda: store.attach(self.name, self.id))
+            log = self._follow(store, store.attach)
             return function(store.root, log, *arguments)
 
         return change_patiently(store, run)

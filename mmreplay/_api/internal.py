@@ -130,7 +130,7 @@ def timeline_of(buffer: Buffer) -> int:
 
 
 def guard_timeline(buffer: Buffer, call: str) -> TimelineGuard:
-    """Return a context that raises `RewoundError` if the buffer is rewound from now on, during that `call`."""
+    """Return a context that raises `RewoundError` if the buffer is rewound during that `call`."""
     return TimelineGuard(buffer._handle, call)
 
 

@@ -68,7 +68,7 @@ def _copy_blocks(
         blocks = read_blocks(origin.run_read, chosen, dest.log().fields)
         while True:
             with reading:
-                # The labels are read first. Afterwards the block's steps may be evicted, and their labels gone.
+                # The labels are read first. Afterwards the steps may be evicted, and their labels gone.
                 labels = _labels_of(source)
                 block = next(blocks, None)
                 if block is None:

@@ -7,7 +7,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._cli import info
+from mmreplay._cli.info import _poll_tasks
 from mmreplay._engine.copies.steps import copier, source
 from mmreplay.formats import export_data, import_data, write_report
 from tests.helpers import FORK, assert_holds, finish, start
@@ -92,7 +92,9 @@ def test_ids_select_the_steps_that_had_them(task, buffer, path):
     assert (len(steps), len(episodes), later.read()["ids"].tolist()) == (5, 20, [5])
 
 
-def test_no_batch_mixes_two_timelines(buffer, path):
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_no_batch_mixes_two_timelines(buffer, path, mode):
     tasks = [buffer.task(name) for name in "ab"]
     saved = []
     for number in range(2):
@@ -100,19 +102,19 @@ def test_no_batch_mixes_two_timelines(buffer, path):
             task.clear()
             task.extend(obs=np.full(50, number))
         saved.append(buffer.checkpoint())
-        if not number:
+        if not number:  # The tasks have other ids in the second checkpoint.
             buffer.drop("a"), buffer.drop("b")
             tasks = [buffer.task(name) for name in "ba"]
 
     def go_to_and_fro():
         with mr.open(path) as other:
-            for turn in range(12):
+            for turn in range(25):
                 other.rewind(saved[turn % 2].id)
 
-    rewinder, mix = start(go_to_and_fro), mr.Mix(dict.fromkeys(tasks, 1))
-    with buffer.batches(16) as batches:
+    with mr.open(path, mode) as reader, reader.batches(16) as batches:
+        mix, rewinder = mr.Mix({reader[name]: 1 for name in "ab"}), start(go_to_and_fro)
         while rewinder.is_alive():
-            drawn = buffer.sample(16), buffer.sample_tasks(["a", "b"], 8), mix.sample(16), next(batches)
+            drawn = reader.sample(16), reader.sample_tasks(["a", "b"], 8), mix.sample(16), next(batches)
             assert [len(np.unique(batch["obs"])) for batch in drawn] == [1] * 4
     finish(rewinder)
 
@@ -132,7 +134,7 @@ def test_a_wait_counts_the_steps_after_the_rewind(task, path):
 
 
 def test_watching_shows_no_rate_across_a_rewind(reader, path):
-    polls = info._poll_tasks(reader, 0)
+    polls = _poll_tasks(reader, 0)
     assert [next(polls)[0]["steps_per_second"] for _ in range(2)] == [None, 0]
     rewind_elsewhere(path)
     shown = [next(polls)[0] for _ in range(2)]
@@ -181,6 +183,7 @@ def test_a_copy_stops_when_its_destination_is_rewound(task, path, tmp_path, afte
     assert "good" not in task.episodes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dest", ["out.npz", "out.zarr", "memory://out.zarr"])
 @pytest.mark.parametrize("stop", [150, 200])
 def test_an_export_stops_and_leaves_nothing(task, path, tmp_path, dest, stop):
@@ -192,12 +195,14 @@ def test_an_export_stops_and_leaves_nothing(task, path, tmp_path, dest, stop):
     assert export_data(path, dest).steps == stop
 
 
+@pytest.mark.slow
 def test_a_report_stops_and_writes_no_page(task, path, tmp_path):
     with pytest.raises(errors.RewoundError, match="during the report"):
         write_report(task, tmp_path / "page.html", progress=once(lambda: rewind_elsewhere(path)))
     assert not (tmp_path / "page.html").exists()
 
 
+@pytest.mark.slow
 def test_an_import_does_not_count_on_a_source_that_was_rewound_away(path, tmp_path):
     files = [tmp_path / f"{number}.npz" for number in range(3)]
     for number, file in enumerate(files):

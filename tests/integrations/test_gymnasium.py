@@ -1,3 +1,5 @@
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 import mmreplay as mr
 from mmreplay.integrations.gymnasium import Record, VectorRecord, env_fields, space_fields
+from tests.helpers import assert_same
+from tests.timelines import rewind_elsewhere
 
 
 class Counter(gym.Env):
@@ -236,3 +240,63 @@ def test_a_dict_of_flags_is_not_taken_for_true(buffer):
     (env := Record(Agents(3, False), buffer.task("a"))).reset()
     with pytest.raises(mr.errors.ArgumentError, match=r"terminated is \{'a': False\}"):
         env.step(0)
+
+
+# Rewinds
+
+
+def recorded(buffer, is_vector):
+    """A recorder, and the environments inside it."""
+    if not is_vector:
+        return Record(env := Counter(5, True), buffer.task("a")), [env]
+    vector = SyncVectorEnv([lambda: Counter(3, False), lambda: Counter(5, True)])
+    return VectorRecord(vector, buffer.task("a")), vector.envs
+
+
+@pytest.mark.parametrize("saved_at", [2, 3])
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_restored_recorder_goes_on_with_its_episodes(path, is_vector, saved_at):
+    def play(env, count):
+        for _ in range(count):
+            *_, truncated, _ = env.step(np.zeros(2, np.int64) if is_vector else 0)
+            if not is_vector and truncated:
+                env.reset()
+
+    with mr.open(path) as buffer:
+        env, inner = recorded(buffer, is_vector)
+        env.reset()
+        play(env, saved_at)
+        resets = getattr(env.unwrapped, "_autoreset_envs", None)
+        state = pickle.dumps(([vars(each) for each in inner], resets, env.recorder_state))
+        buffer.checkpoint({"env": state})
+        play(env, 9)
+        expected = buffer["a"].read(), buffer["a"].episodes()
+    with mr.open(path) as buffer:
+        saved = buffer.rewind()
+        env, inner = recorded(buffer, is_vector)
+        states, env.unwrapped._autoreset_envs, env.recorder_state = pickle.loads(
+            saved.files["env"].read_bytes()
+        )
+        for each, values in zip(inner, states, strict=True):
+            vars(each).update(values)
+        play(env, 9)
+        assert_same(buffer["a"].read(), expected[0])
+        assert_same(buffer["a"].episodes(), expected[1])
+        with pytest.raises(mr.errors.ArgumentError, match="recorder_state must be"):
+            env.recorder_state = {"obs": None}
+
+
+def test_a_recorder_at_its_limit_records_again_after_a_rewind(buffer, path):
+    env = VectorRecord(SyncVectorEnv([lambda: Counter(5, True)] * 2), task := buffer.task("a"), until=13)
+    env.reset()
+    for step in range(24):
+        env.step(np.zeros(2, np.int64))
+        if step == 1:
+            buffer.checkpoint()
+        elif step == 11:
+            assert task.stop == 13
+            rewind_elsewhere(path, lambda task: None)
+    assert task.stop == 13
+    assert_true_steps(task)
+    assert set(task.read(np.arange(4, 13))["obs"]["count"][:, 0] // 100) == {2}
+    assert task.episodes()["lengths"].tolist() == [5]  # The two that were open at the checkpoint are cut.

@@ -40,6 +40,7 @@ from tests.integrations.devices import (
     torch,
 )
 from tests.sampling.expected import shares_priorities
+from tests.timelines import ABANDONED, assert_not_abandoned, rewind_elsewhere, with_a_future
 
 # isort: split
 from mmreplay.integrations.torch import OnDevice, ReplayDataset, _mirror, to_tensors
@@ -574,3 +575,26 @@ def test_refusals(buffer, call, message):
     buffer.task("a").extend(numbered(0, 5))
     with pytest.raises(errors.ArgumentError, match=message):
         call(buffer)
+
+
+@pytest.mark.parametrize("across_tasks", [False, True])
+def test_a_mirror_and_its_iterator_follow_a_rewind(buffer, path, device, across_tasks):
+    task = with_a_future(buffer)
+    replay = OnDevice(buffer if across_tasks else task, device, resident=True)
+    with replay.batches(64) as batches:
+        assert next(batches)["obs"].max() >= ABANDONED
+        eventually(lambda: batches._producer.ready.qsize() == 2)
+        rewind_elsewhere(path)
+        for batch in (next(batches), next(batches), replay.sample(64)):
+            assert assert_not_abandoned(arrays_of(batch)).max() >= 100
+
+
+def test_an_iterator_on_a_device_shows_the_writes_of_a_seeded_run(buffer, device):
+    task = buffer.task("a", capacity=10)
+    task.extend(numbered(0, 10))
+    replay = OnDevice(task, device, resident=True)
+    with replay.batches(8) as batches:
+        eventually(lambda: batches._producer.ready.qsize() == 2)
+        replay.extend(numbered(10, 20))
+        assert_numbered(batch := arrays_of(next(batches)))
+        assert batch["ids"].min() >= 10

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from tests.helpers import extra, nested_items
+from tests.helpers import assert_same, extra, nested_items
 
 pettingzoo = extra("pettingzoo")
 
@@ -216,3 +216,34 @@ def test_pettingzoos_own_environment_of_agents_that_come_and_go(buffer, kind):
     env.close()
     assert len({*map(len, moves.values())}) > 2
     assert_transitions(task, [moves], 3)
+
+
+@pytest.mark.parametrize("in_turns", [False, True])
+def test_a_restored_recorder_goes_on_with_its_episode(path, in_turns):
+    def play(env, most):
+        for _ in range(most):
+            if env.agents and in_turns:
+                obs, _, terminated, truncated, _ = env.last()
+                env.step(None if terminated or truncated else int(obs["action_mask"].argmax()))
+            elif env.agents:
+                env.step(dict.fromkeys(env.agents, 1))
+
+    record = TurnRecord if in_turns else ParallelRecord
+    with mr.open(path) as buffer:
+        env = record(made("classic.connect_four", "env") if in_turns else Relay(), buffer.task("game"))
+        env.reset()
+        play(env, 8)
+        restored, state = made("classic.connect_four", "env") if in_turns else Relay(), env.recorder_state
+        restored.reset()
+        play(restored, 8)
+        buffer.checkpoint()
+        play(env, 50)
+        expected = buffer["game"].read(), buffer["game"].episodes()
+    with mr.open(path) as buffer:
+        buffer.rewind(continue_episodes=True)
+        env = record(restored, buffer["game"])
+        env.recorder_state = state
+        play(env, 50)
+        assert len(expected[1]["lengths"]) == 1
+        assert_same(buffer["game"].read(), expected[0])
+        assert_same(buffer["game"].episodes(), expected[1])

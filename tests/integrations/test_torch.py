@@ -12,6 +12,7 @@ import pytest
 
 import mmreplay as mr
 from tests.helpers import ROOT, assert_numbered, extra, numbered
+from tests.timelines import ABANDONED, assert_not_abandoned, rewind_elsewhere, with_a_future
 
 torch = extra("torch")
 
@@ -243,3 +244,16 @@ def test_the_default_device_does_not_move_a_batch(task):
     with torch.device("meta"):
         batches = [to_tensors(task.sample(4)), *ReplayDataset(task, 4, pick=mr.Shuffled(0), length=1)]
     assert {tensor.device.type for batch in batches for tensor in batch.values()} == {"cpu"}
+
+
+@pytest.mark.parametrize("pick", [None, mr.Shuffled()], ids=repr)
+def test_workers_follow_a_rewind(buffer, path, pick):
+    dataset = ReplayDataset(with_a_future(buffer), 10, pick=pick)
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork", persistent_workers=True)
+    batches = iter(loader)
+    assert max(next(batches)["obs"].max() for _ in range(3)) >= ABANDONED
+    rewind_elsewhere(path)
+    after_those_queued = itertools.islice(batches, 4, 24)
+    assert max(assert_not_abandoned(batch).max() for batch in after_those_queued) >= 100
+    ids = np.concatenate([assert_not_abandoned(batch) for batch in itertools.islice(loader, 15)])
+    assert pick is None or sorted(ids) == list(range(150))

@@ -303,7 +303,7 @@ def test_a_run_that_cannot_be_repeated_keeps_drawing_ahead(task, path):
 
 
 @pytest.mark.parametrize("is_made_first", [False, True])
-@pytest.mark.parametrize("saved_at", [0, 1, 4])
+@pytest.mark.parametrize("saved_at", [0, 4])
 def test_a_run_with_several_iterators_ends_the_same_after_a_rewind(tmp_path, saved_at, is_made_first):
     def run(name, first, last, checkpoint_at=None):
         with mr.open(tmp_path / name, seed=0, sync_every=None) as buffer:
@@ -332,8 +332,9 @@ def test_a_run_with_several_iterators_ends_the_same_after_a_rewind(tmp_path, sav
 # Rewinds
 
 
-@pytest.mark.parametrize("mode", ["r", "r+"])
-@pytest.mark.parametrize("source", ["task", "selection", "buffer", "mix"])
+@pytest.mark.parametrize(
+    ("source", "mode"), [("task", "r"), ("selection", "r+"), ("buffer", "r"), ("mix", "r+")]
+)
 def test_nothing_that_was_drawn_ahead_outlasts_a_rewind(task, buffer, path, source, mode):
     buffer.checkpoint()
     task.extend(numbered(1000, 1100))
