@@ -13,6 +13,7 @@ from mmreplay._format.checkpoint import CheckpointRecord, displaced, record_name
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.names import CHECKPOINTS, RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import DamagedError, NotFoundError
 
 
@@ -44,11 +45,16 @@ def require_present(path: str) -> None:
         raise NotFoundError(ENOENT, f"newer checkpoints have displaced {path} meanwhile") from None
 
 
-def publish(store: BufferStore, staged: str, checkpoint_id: str) -> None:
-    """Sync a staged checkpoint, and move it among the buffer's. Do nothing if one has that id already."""
+def publish(store: BufferStore, staged: str, checkpoint_id: str, timeline: int | None = None) -> None:
+    """Sync a staged checkpoint, and move it among the buffer's. Do nothing if one has that id already.
+
+    With a `timeline`, raise `StaleRead` if a rewind has ended that.
+    """
     root = store.root
 
     def move_in() -> None:
+        if timeline not in (None, root.timeline()):
+            raise StaleRead
         task_files.install(
             root, task_files.missing_nodes(root, {f"{CHECKPOINTS}/{ZARR_JSON}": RUNTIME_DOCUMENT})
         )

@@ -17,7 +17,8 @@ from mmreplay._format.checkpoint import CheckpointRecord, HandleState, is_undo, 
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
-from mmreplay.errors import ArgumentError, Error
+from mmreplay._util.retries import StaleRead, attempts
+from mmreplay.errors import ArgumentError, Error, StorageError
 
 
 def take_checkpoint(
@@ -30,9 +31,26 @@ def take_checkpoint(
     """Take a checkpoint, which is durable when this returns. No older one is removed.
 
     `state` is called once the files are written. By default the id is a new one.
+
+    If a rewind comes in between, all of it is done again. Otherwise the newest checkpoint would hold the
+    abandoned steps, or a state whose ids mean other steps.
     """
+    for _ in attempts():
+        with suppress(StaleRead):
+            return _take_in_one_timeline(store, files, state, keep, checkpoint_id)
+    raise StorageError(f"{store.root.path} is rewound faster than a checkpoint can be taken")
+
+
+def _take_in_one_timeline(
+    store: BufferStore,
+    files: Mapping[str, FileSource],
+    state: Callable[[], HandleState],
+    keep: int,
+    checkpoint_id: str | None,
+) -> CheckpointRecord:
     root = store.root
     store.check(writing=True)
+    timeline = root.timeline()
     with folder.stage_in(root) as path, _newest_as_base(root) as (base, base_stamps):
         user_files = save_files(files, path)
         handle_state = state()
@@ -49,7 +67,7 @@ def take_checkpoint(
         )
         write_stamps(path, tasks, base_stamps)
         write_record(path, record)
-        folder.publish(store, path, record.id)
+        folder.publish(store, path, record.id, timeline)
     return record
 
 

@@ -1,0 +1,42 @@
+"""Another handle acts at the worst moment of a checkpoint or a rewind."""
+
+import pytest
+
+import mmreplay as mr
+from mmreplay._engine.copies.checkpoints import taking
+from tests.helpers import numbered
+
+
+@pytest.fixture
+def other(buffer, path):
+    with mr.open(path) as opened:
+        yield opened
+
+
+@pytest.fixture
+def before(monkeypatch):
+    """Gives a function that has an action run just before the next call of another function."""
+
+    def arrange(owner, name, action):
+        original = getattr(owner, name)
+
+        def act_first(*arguments, **options):
+            monkeypatch.setattr(owner, name, original)
+            action()
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, act_first)
+
+    return arrange
+
+
+@pytest.mark.parametrize("stage", ["pin_buffer", "write_record"])
+def test_a_checkpoint_that_a_rewind_overtakes_begins_again(buffer, other, before, stage):
+    task = buffer.task("a")
+    task.extend(numbered(0, 10))
+    buffer.checkpoint()
+    task.extend(numbered(10, 20))
+    before(taking, stage, other.rewind)
+    saved = buffer.checkpoint({"stop": lambda file: file.write(b"%d" % task.stop)})
+    assert (saved.stop, saved.files["stop"].read_text()) == ({"a": 10}, "10")
+    assert [each.is_undo for each in buffer.checkpoints()] == [False, True, False]
