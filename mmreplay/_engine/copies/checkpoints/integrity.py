@@ -102,8 +102,14 @@ def require_files_intact(path: str, record: CheckpointRecord) -> None:
 
 
 def _raise_first(path: str, record: CheckpointRecord, flaws: Iterator[Flaw]) -> None:
-    for task, problem, file, _ in flaws:
+    try:
+        flaw = next(flaws, None)
+    except Error:
         require_present(path)
+        raise
+    if flaw is not None:
+        require_present(path)
+        task, problem, file, _ = flaw
         where = f" in task {task!r}" if task else ""
         raise DamagedError(
             f"checkpoint {record.id} is damaged{where}: {problem}: {os.path.join(path, file)}. Nothing was "

@@ -23,7 +23,7 @@ from mmreplay._format.catalog import Rewinding
 from mmreplay._format.checkpoint import CheckpointRecord, HandleState, displaced, is_undo, new_id, record_name
 from mmreplay._format.names import ZARR_JSON, escape
 from mmreplay._kernel import core
-from mmreplay.errors import ArgumentError, DamagedError, StorageError
+from mmreplay.errors import ArgumentError, DamagedError, Error
 
 Swap = Callable[[HandleState, str | None], None]
 """A function that carries a staged rewind out, under the metadata lock.
@@ -66,7 +66,7 @@ def staged_rewind(store: BufferStore, record: CheckpointRecord) -> Iterator[Swap
             captured = stack.enter_context(
                 capture(source, None, folder.runtime_path(root), lambda *_: None, related=root.directory)
             )
-        except StorageError:
+        except Error:
             folder.require_present(path)
             raise
         _advance_file_times(root, captured)

@@ -3,7 +3,8 @@
 import pytest
 
 import mmreplay as mr
-from mmreplay._engine.copies.checkpoints import taking
+from mmreplay import errors
+from mmreplay._engine.copies.checkpoints import integrity, taking
 from tests.helpers import numbered
 
 
@@ -40,3 +41,11 @@ def test_a_checkpoint_that_a_rewind_overtakes_begins_again(buffer, other, before
     saved = buffer.checkpoint({"stop": lambda file: file.write(b"%d" % task.stop)})
     assert (saved.stop, saved.files["stop"].read_text()) == ({"a": 10}, "10")
     assert [each.is_undo for each in buffer.checkpoints()] == [False, True, False]
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_checked_is_not_called_damaged(buffer, other, before):
+    buffer.task("a").extend(numbered(0, 10))
+    buffer.checkpoint()
+    before(integrity, "cache", lambda: other.checkpoint(keep=1))
+    with pytest.raises(errors.NotFoundError, match="displaced"):
+        buffer.rewind()
