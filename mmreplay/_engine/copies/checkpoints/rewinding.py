@@ -37,11 +37,15 @@ def require_own(store: BufferStore, buffer_uid: str, what: str) -> None:
 
     `what` names the checkpoint in the message.
     """
-    root = store.root
-    if buffer_uid != root.catalog().uid:
-        stops = (store.log(name, task_id).bounds()[1] for name, task_id in root.catalog().task_ids.items())
-        if any(stops):
-            raise _other_buffer(root, what)
+
+    def is_other(settled: BufferStore) -> bool:
+        catalog = settled.root.catalog()
+        stops = (settled.log(name, task_id).bounds()[1] for name, task_id in catalog.task_ids.items())
+        return buffer_uid != catalog.uid and any(stops)
+
+    # Another process may be making the buffer that very one.
+    if buffer_uid != store.root.catalog().uid and store.run_settled(is_other):
+        raise _other_buffer(store.root, what)
 
 
 def _other_buffer(root: BufferDirectory, what: str) -> ArgumentError:

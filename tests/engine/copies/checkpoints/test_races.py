@@ -5,7 +5,8 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies.checkpoints import integrity, taking
-from tests.helpers import numbered
+from mmreplay._engine.durability.store import BufferStore
+from tests.helpers import assert_holds, numbered
 
 
 @pytest.fixture
@@ -49,3 +50,20 @@ def test_a_checkpoint_that_is_pruned_while_it_is_checked_is_not_called_damaged(b
     before(integrity, "cache", lambda: other.checkpoint(keep=1))
     with pytest.raises(errors.NotFoundError, match="displaced"):
         buffer.rewind()
+
+
+@pytest.fixture
+def backup(tmp_path):
+    """The backup of another buffer, whose task "a" has ten steps."""
+    with mr.open(tmp_path / "old") as old:
+        old.task("a").extend(numbered(0, 10))
+        old.checkpoint(backup=tmp_path / "backup")
+    return tmp_path / "backup"
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_two_processes_rewind_a_new_buffer_at_once(buffer, other, before, backup, name):
+    buffer.task(name)
+    before(BufferStore, "log", lambda: other.rewind(backup=backup))
+    buffer.rewind(backup=backup)
+    assert_holds(buffer["a"], 0, 10)
