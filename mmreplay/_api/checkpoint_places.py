@@ -154,6 +154,8 @@ class CheckpointPlaces(Closing):
                 require_intact(path, record)
                 return
         assert self._repository is not None
-        remote.fetch_checkpoint(self._store, self._repository, self._remote[record.id])
+        remote.fetch_checkpoint(
+            self._store, self._repository, self._remote[record.id], replaces=record.id in self._local
+        )
         self._local.append(record.id)
         require_intact(path, record)

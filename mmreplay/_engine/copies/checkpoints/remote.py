@@ -99,15 +99,21 @@ def send_missing_checkpoints(store: BufferStore, repository: BackupRepository) -
 # Fetching
 
 
-def fetch_checkpoint(store: BufferStore, repository: BackupRepository, remote: RemoteCheckpoint) -> None:
-    """Download a checkpoint into the buffer's folder of them, in the place of any that has its id."""
+def fetch_checkpoint(
+    store: BufferStore, repository: BackupRepository, remote: RemoteCheckpoint, replaces: bool
+) -> None:
+    """Download a checkpoint into the buffer's folder of them.
+
+    One that has its id goes only if this `replaces` it. Another process may have just fetched it to rewind.
+    """
     with folder.stage_in(store.root) as path:
         download(repository, remote.number, remote.manifest.files, path, lambda *_: None)
         _make_user_folders(path, remote.id)
         with closing(BufferDirectory(path, "r")) as fetched:
             tasks = [fetched.record(name, task_id) for name, task_id in fetched.catalog().task_ids.items()]
         write_stamps(path, tasks, {})
-        folder.remove(store, lambda ids: {remote.id}.intersection(ids))
+        if replaces:
+            folder.remove(store, lambda ids: {remote.id}.intersection(ids))
         folder.publish(store, path, remote.id)
 
 

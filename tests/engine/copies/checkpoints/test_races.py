@@ -1,10 +1,12 @@
 """Another handle acts at the worst moment of a checkpoint or a rewind."""
 
+import os
+
 import pytest
 
 import mmreplay as mr
 from mmreplay import errors
-from mmreplay._engine.copies.checkpoints import integrity, taking
+from mmreplay._engine.copies.checkpoints import integrity, remote, taking
 from mmreplay._engine.durability.store import BufferStore
 from tests.helpers import assert_holds, numbered
 
@@ -67,3 +69,17 @@ def test_two_processes_rewind_a_new_buffer_at_once(buffer, other, before, backup
     before(BufferStore, "log", lambda: other.rewind(backup=backup))
     buffer.rewind(backup=backup)
     assert_holds(buffer["a"], 0, 10)
+
+
+def test_a_fetch_leaves_the_checkpoint_that_another_process_has_fetched(buffer, other, before, backup):
+    """The other process may be in the middle of its rewind, which would fail if the checkpoint went away."""
+    fetched = []
+    before(remote, "download", lambda: fetched.append(os.open(_folder(other, backup), os.O_RDONLY)))
+    buffer.rewind(backup=backup)
+    names = os.listdir(fetched[0])
+    os.close(fetched[0])
+    assert "a" in names
+
+
+def _folder(buffer, backup):
+    return os.path.join(buffer.path, ".checkpoints", buffer.rewind(backup=backup).id)
