@@ -72,6 +72,7 @@ class BufferStore:
         self._last_survey = (0, CursorSurvey(()))  # A version of `_logs`, and its survey.
         self._unattached_survey: CursorFileSurvey | None = None
         self._failure: Exception | None = None  # What a background commit raised, until a call reports it.
+        self._failed_timeline: int | None = None  # The timeline that it was raised in, if that is known.
         self._sync_every_s = sync_every_s
         self._synced_at = self._released_at = time.monotonic()
         # The earliest times for a commit after a failed one, and for the next look for early commits.
@@ -115,12 +116,19 @@ class BufferStore:
             raise ClosedError(f"the buffer at {self.root.path} is closed; open it again")
         if writing and not self.root.writable:
             raise ReadOnlyError(EROFS, f'{self.root.path} is open in mode "r"; open it in mode "r+" to write')
-        failure = self._failure
-        if failure is None or self._worker.is_current_thread:
+        if self._failure is None or self._worker.is_current_thread:
             return
-        if writing or not is_disk_full(failure):
+        self._forget_abandoned_failure()
+        failure = self._failure
+        if failure is not None and (writing or not is_disk_full(failure)):
             self._set_failure(None)
             raise failure
+
+    def _forget_abandoned_failure(self) -> None:
+        """Forget a failure from before a rewind, since it concerns steps that the buffer no longer has."""
+        with suppress(Error):
+            if self._failure is not None and self._failed_timeline not in (None, self.root.timeline()):
+                self._set_failure(None)
 
     def _set_failure(self, failure: Exception | None) -> None:
         self._failure = failure
@@ -375,6 +383,9 @@ class BufferStore:
                 self._commit_if_due(now)
             except Exception as error:
                 error.add_note("It was raised by a commit in the background; this call did nothing.")
+                self._failed_timeline = None
+                with suppress(Error):
+                    self._failed_timeline = self.root.timeline()
                 self._set_failure(error)
                 self._retry_at = time.monotonic() + _RETRY_AFTER_S
 
@@ -436,6 +447,7 @@ class BufferStore:
         with suppress(Error):
             if self._can_commit and self._uncommitted_elsewhere():
                 self._run_locked(self._attach_uncommitted)
+        self._forget_abandoned_failure()
         self._lock_file.closing = True
         try:
             self._come_to_rest()

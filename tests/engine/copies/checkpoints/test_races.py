@@ -8,7 +8,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies.checkpoints import integrity, remote, taking
 from mmreplay._engine.durability.store import BufferStore
-from tests.helpers import assert_holds, numbered
+from tests.helpers import assert_holds, eventually, numbered
 
 
 @pytest.fixture
@@ -83,3 +83,19 @@ def test_a_fetch_leaves_the_checkpoint_that_another_process_has_fetched(buffer, 
 
 def _folder(buffer, backup):
     return os.path.join(buffer.path, ".checkpoints", buffer.rewind(backup=backup).id)
+
+
+def test_a_failed_commit_of_the_abandoned_steps_is_not_raised(buffer, path):
+    buffer.task("a").extend(numbered(0, 10))
+    buffer.checkpoint()
+    with mr.open(path, sync_every=0.01) as actor:
+        task, store = actor["a"], actor._handle.store
+        task.add_field("late", mr.Field((), "int64", default=0))
+        task.extend(numbered(10, 11))
+        (chunk,) = (path / "a/late").glob("c.*")
+        chunk.unlink()
+        task.add({name: rows[0] for name, rows in numbered(11, 12).items()})
+        eventually(lambda: store._failure is not None)
+        buffer.rewind()
+        task.extend(numbered(10, 12))
+    assert_holds(buffer["a"], 0, 12)
