@@ -121,7 +121,11 @@ def _attach_live_reader(root: BufferDirectory, name: str, task_id: int, previous
             return _live_log(root, name, task_id, previous=None)
         content = _read_cursor_file(root, file)
         root.task_id(name, task_id)  # This raises an error if the task was dropped.
-        if previous is not None and previous.distrusted_cursor == (content,):
+        if (
+            previous is not None
+            and previous.distrusted_cursor == (content,)
+            and not previous.cursor.superseded
+        ):
             return previous
         # A writer that comes meanwhile may change what is being checked. So a result, or an error, counts
         # only if the cursor's file is the same afterwards.

@@ -8,6 +8,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.copies.checkpoints import integrity, remote, taking
 from mmreplay._engine.durability.store import BufferStore
+from mmreplay._format.names import TIMELINE, cursor_name
 from tests.helpers import assert_holds, eventually, numbered
 
 
@@ -99,3 +100,16 @@ def test_a_failed_commit_of_the_abandoned_steps_is_not_raised(buffer, path):
         buffer.rewind()
         task.extend(numbered(10, 12))
     assert_holds(buffer["a"], 0, 12)
+
+
+def test_a_reader_without_a_live_cursor_outlasts_a_change_of_permissions(buffer, path):
+    buffer.task("a").extend(numbered(0, 10))
+    buffer.checkpoint()
+    buffer.rewind()
+    buffer.close()
+    (path / cursor_name(0)).unlink()
+    with mr.open(path, "r") as reader:
+        task, timeline = reader["a"], path / TIMELINE
+        changed_ns = timeline.stat().st_ctime_ns
+        eventually(lambda: timeline.chmod(0o664) or timeline.stat().st_ctime_ns != changed_ns)
+        assert_holds(task, 0, 10)
