@@ -5,7 +5,7 @@ from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable
 from importlib import import_module
 from pkgutil import resolve_name
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 _T = TypeVar("_T")
 
@@ -28,8 +28,11 @@ class lazy_property(Generic[_T]):
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> _T:
+        if instance is None:  # `help` looks at the class.
+            return cast("_T", self)
         value: _T = instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
         return value
 

@@ -11,9 +11,9 @@ cover.
 """
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ class Base(NamedTuple):
 class ChangedRows(NamedTuple):
     """The present rows of some steps, in each of the copied arrays. The ids ascend."""
 
-    ids: Ids
+    ids: Ids | range
     rows: dict[ArraySpec, Array]
 
 
@@ -123,7 +123,7 @@ class MutableCopy:
                 rows = log.values.mutable.read_all(first, last)
             else:
                 rows = {array: log.columns[array].read(first, last) for array in self.arrays}
-            yield ChangedRows(np.arange(first, last), rows)
+            yield ChangedRows(range(first, last), rows)
         self._compared_at = version
 
     def _gather(self, log: TaskLog, ids: Ids) -> ChangedRows:
@@ -136,24 +136,27 @@ class MutableCopy:
 
     def store(self, changed: ChangedRows) -> None:
         """Write what `changes` has yielded into the copy."""
+        ids = changed.ids
         for array, rows in changed.rows.items():
-            edges = np.flatnonzero(np.diff(changed.ids // array.chunk_rows, prepend=-1, append=-1)).tolist()
-            for first, last in pairwise(edges):
-                self._store_in_chunk(array, changed.ids[first:last], rows[first:last])
-        self._stop = max(self._stop, int(changed.ids[-1]) + 1)
+            first = 0
+            while first < len(ids):
+                last = bisect_left(ids, (ids[first] // array.chunk_rows + 1) * array.chunk_rows, first)
+                self._store_in_chunk(array, ids[first:last], rows[first:last])
+                first = last
+        self._stop = max(self._stop, int(ids[-1]) + 1)
 
-    def _store_in_chunk(self, array: ArraySpec, ids: Ids, rows: Array) -> None:
+    def _store_in_chunk(self, array: ArraySpec, ids: Ids | range, rows: Array) -> None:
         column, first, last = self._columns[array], int(ids[0]), int(ids[-1]) + 1
         number = first // array.chunk_rows
         name = array.chunk_name(number)
         if name in self._shared:
-            if last <= self._stop and self._columns.take(array, ids).tobytes() == rows.tobytes():
+            if last <= self._stop and self._columns.take(array, np.asarray(ids)).tobytes() == rows.tobytes():
                 return  # Only another field of these steps was updated.
             known_rows = min(self._stop - number * array.chunk_rows, array.chunk_rows)
             unshare(os.path.join(self._path, name), known_rows * array.field.row_bytes)
             self._shared.remove(name)
             column.release(MAX_ID)
-        if last - first == len(ids):
+        if isinstance(ids, range):
             column.write(first, rows, create=True)
         elif (last - first) * array.field.row_bytes < len(ids) * _CALL_BYTES:
             patched = column.read(first, last)
