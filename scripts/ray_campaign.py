@@ -20,7 +20,7 @@ from pathlib import Path
 
 from campaigns import ray_cluster
 
-PARTS = ("frequencies", "speed", "kills")
+PARTS = ("frequencies", "speed", "kills", "rewinds")
 
 
 def main() -> int:
@@ -56,6 +56,11 @@ def main() -> int:
             # Ray prints the logs of all that is killed.
             with contextlib.redirect_stdout(io.StringIO()):
                 figures |= ray_faults.kills(directory, nodes, 1 if arguments.short else 8, random.Random(0))
+        if "rewinds" in parts:
+            with contextlib.redirect_stdout(io.StringIO()):
+                figures |= ray_faults.rewinds(
+                    directory, nodes, 1 if arguments.short else 12, random.Random(0)
+                )
     print(json.dumps({**figures, "faults": 0, "seconds": round(time.monotonic() - began)}))
     return 0
 

@@ -1,17 +1,25 @@
 """What a checkpoint holds of the handle that took it: the random state, the picks and the open episodes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from mmreplay._api.handles import BufferHandle
+from mmreplay._api.open_episodes import WriterRegistry
 from mmreplay._format.checkpoint import CheckpointRecord, HandleState
 from mmreplay._format.documents import parsing
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.picks.pick import Pick
 from mmreplay._sampling.random_state import restore_state, save_state
+from mmreplay._sampling.steps import Random
 from mmreplay.errors import ArgumentTypeError
 
 Picks = Mapping[str, Pick]
+
+
+class StatefulHandle(Protocol):
+    """A local buffer's handle, or what stands for it in the client of a sharded buffer."""
+
+    random: Random
+    writers: WriterRegistry
 
 
 def checked_picks(picks: Any) -> dict[str, Pick]:
@@ -29,12 +37,12 @@ def positions_of(picks: Picks) -> dict[str, str]:
     return {name: pick.position_text() for name, pick in picks.items()}
 
 
-def state_of(handle: BufferHandle, picks: Picks) -> HandleState:
+def state_of(handle: StatefulHandle, picks: Picks) -> HandleState:
     return HandleState(save_state(handle.random), positions_of(picks), handle.writers.save())
 
 
 def prepare_restoring(
-    handle: BufferHandle, record: CheckpointRecord, picks: Picks, continue_episodes: bool | None
+    handle: StatefulHandle, record: CheckpointRecord, picks: Picks, continue_episodes: bool | None
 ) -> Callable[[], None]:
     """Check the state in a record, and return the function that gives it to the handle after the rewind."""
     state = record.state

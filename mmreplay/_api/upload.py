@@ -27,6 +27,10 @@ class Upload:
             logging.getLogger("mmreplay").error("checkpoint %s was not sent: %s", self._checkpoint_id, error)
             self._failure = error
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def wait(self, timeout: float | None) -> None:
         """Wait for the end, and raise the failure if there was one. In a forked child, do nothing."""
         if self._lineage != system.lineage() or self._thread is threading.current_thread():

@@ -11,5 +11,7 @@ A *client* is a process that uses the buffer. A *part* is the share of one task 
 | `parts` | client | Asking the shards about one task. |
 | `sampler`, `source` | client | Drawing over all shards without bias, and joining their rows into batches. |
 | `cluster` | both | How shards are called, and how an id names its shard. |
+| `checkpointing`, `checkpoints` | both | Checkpoints and rewinds of all shards, or of none. |
+| `timeline` | both | How clients and shards notice a rewind. |
 | `shard`, `offers`, `receipts` | shard | Answering calls, proposing rows, and storing each write once. |
 """

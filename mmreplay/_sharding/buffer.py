@@ -1,6 +1,7 @@
 """A sharded buffer's tasks, and the draws across them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.internal import declare_fields
 from mmreplay._sampling.mixing import apportion
 from mmreplay._sampling.request import SampleRequest
+from mmreplay._sharding.checkpointing import ShardedCheckpointing
 from mmreplay._sharding.cluster import Cluster, split_ids
 from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
@@ -19,10 +21,10 @@ from mmreplay._sharding.task import ShardedTask, call_all
 from mmreplay._util.arguments import checked_seed, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.trees import Batch
-from mmreplay.errors import ArgumentError, UnknownTaskError
+from mmreplay.errors import ArgumentError, StorageError, UnknownTaskError
 
 
-class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
+class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing):
     """A buffer on the shards of any `Cluster`.
 
     `ShardedBuffer` adds finding them on Ray's nodes, and backups.
@@ -34,7 +36,8 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
         self._sampler = ShardSampler(cluster, checked_seed(seed))
         self._tasks: dict[str, ShardedTask] = {}
         self._is_owner = True  # An unpickled copy is not, and leaves the shards running when it is closed.
-        for number, node in cluster.ask(("create" if is_new else "node",), patient=True).items():
+        greeting = ("create" if is_new else "node",)
+        for number, node in cluster.ask(greeting, patient=True, in_any_timeline=True).items():
             cluster.node_of[number] = node  # The shard may have been running already, on another node.
         # A shard that was running already keeps its `sync_every`. Refuse one that commits less often.
         for actual in cluster.call(dict.fromkeys(range(cluster.count), ("sync_every",))).values():
@@ -44,9 +47,11 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
                     f"not commit every {cluster.sync_every} s. Pass sync_every={actual}; to change it, close "
                     "that buffer and open it again"
                 )
+        with suppress(StorageError):  # A shard that cannot finish a rewind must not prevent another rewind.
+            cluster.catch_up()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tasks": {}, "_is_owner": False}
+        return {**vars(self), "_tasks": {}, "_is_owner": False, "_upload": None}
 
     @property
     def path(self) -> str:
@@ -66,6 +71,9 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
     # Tasks
 
     def _create_or_resume(self, spec: TaskSpec) -> tuple[ShardedTask, int | None]:
+        return self._cluster.in_one_timeline(self._find_or_create, spec)
+
+    def _find_or_create(self, spec: TaskSpec) -> tuple[ShardedTask, int | None]:
         name, count = spec.name, self._cluster.count
         capacities: list[int | None] = [None] * count
         if spec.capacity:
@@ -109,7 +117,9 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
                 examples = list(task_ids)[:10]
                 raise UnknownTaskError(f"{self.path} has no task {name!r}; its tasks are {examples}")
             parts = TaskParts(self._cluster, name, task_ids[name])
+            parts.infos()  # A writer needs the task's settings if a rewind removes it.
             self._tasks.setdefault(name, ShardedTask(self._sampler, parts))
+        self._tasks[name]._parts.current_id()  # noqa: SLF001 (it raises if a rewind has removed the task)
         return self._tasks[name]
 
     def drop(self, name: str) -> None:
@@ -141,12 +151,17 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
 
     def _draw_each(self, request: SampleRequest, names: Sequence[str], n: int) -> Batch:
         self._send_own_steps()
-        task_ids = {name: self[name].id for name in names}
         tasks, counts = [[name] for name in names], np.full((1, len(names)), n)
-        return sample_batches(self._sampler, request, tasks, counts, (len(names), n), task_ids)[0]
+
+        def draw() -> Batch:
+            task_ids = {name: self[name].id for name in names}
+            return sample_batches(self._sampler, request, tasks, counts, (len(names), n), task_ids)[0]
+
+        return self._cluster.in_one_timeline(draw)
 
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
-        names = {task.id: name for name, task in self._tasks.items()}
+        known = [task._parts for task in list(self._tasks.values())]  # noqa: SLF001
+        names = {each.id: each.name for each in known if not each.is_out_of_date}
         if any(task_id not in names for task_id, _, _ in parts):
             names = {task_id: name for name, task_id in self._task_ids().items()}
         for task_id, ids, values in parts:
@@ -155,9 +170,12 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
 
     # The files
 
+    def _flush_writers(self) -> None:
+        call_all([task.flush for task in list(self._tasks.values())])
+
     def flush(self) -> None:
         """Send the waiting steps of this object's tasks and writers, and have every shard commit."""
-        call_all([task.flush for task in list(self._tasks.values())])
+        self._flush_writers()
         self._cluster.ask(("on_buffer", "flush"), patient=True)
 
     def close(self) -> None:
@@ -166,9 +184,8 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource):
         if cluster.closed:
             return
         closing = dict.fromkeys(range(cluster.count) if self._is_owner else (), ("on_buffer", "close"))
-        flushes = [task.flush for task in list(self._tasks.values())]
         try:
-            call_all([*flushes, partial(cluster.call, closing, patient=True)])
+            call_all([self._flush_writers, self._finish_upload, partial(cluster.call, closing, patient=True)])
         finally:
             cluster.closed = True
             if self._is_owner:

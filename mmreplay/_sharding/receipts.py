@@ -44,6 +44,8 @@ class ShardWrite:
     ends: Array | None = None  # A mask of the streams whose episodes end after the rows.
     closes: bool = False  # Whether it is the writer's last write.
     cuts: CutAtJumps = CutAtJumps.AS_THE_TASK
+    # It is set if `last_ids` come from a checkpoint, and says whether the environments were restored.
+    is_restored: bool | None = None
     is_retry: bool = False  # Whether the write was sent before, so that it may be stored already.
 
     def last_ids_after(self, first_id: int) -> Ids:
@@ -81,8 +83,11 @@ class WriteReceiver:
             appender = writer.appender
         else:
             appender = StreamAppender(handle_of(task), len(write.last_ids), CutPolicy(write.cuts))
-            last_ids = write.last_ids if first is None else write.last_ids_after(first)
-            appender.resume(_verified_ids(log, write, last_ids))
+            if first is None and write.is_restored is not None:
+                appender.go_on_after_rewind(write.last_ids, write.is_restored)
+            else:
+                last_ids = write.last_ids if first is None else write.last_ids_after(first)
+                appender.resume(_verified_ids(log, write, last_ids))
         if first is None and count:
             rows = nest(mark_pre_encoded(write.rows | {RECEIPT: np.full(count, write.receipt)}))
             first = appender.convert_and_add(rows, (count,), write.envs, None, write.jumps)

@@ -12,8 +12,9 @@ Any other pick draws in the client, from `_RemoteSlots`, and the rows of its slo
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from mmreplay._format.links import MAX_ID
 from mmreplay._sampling.executor import seeded_random
 from mmreplay._sampling.picks.independent import choose_by_weight
 from mmreplay._sampling.picks.pick import NothingToDraw
+from mmreplay._sampling.random_state import State
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Slots, indices_by_task
 from mmreplay._sampling.steps import WindowRule
@@ -65,24 +67,56 @@ class ShardedQuota:
     numbers: Array = field(default_factory=lambda: np.empty(0))  # The uniform numbers that are not used yet.
 
 
+@dataclass
+class DrawGuesses:
+    """Each part's total mass, and the share of valid proposals, in the last draw with that `_guess_key`.
+
+    Guesses never bias a draw, but they do decide which random numbers it uses.
+    """
+
+    total_masses: dict[Any, Array] = field(default_factory=dict)
+    valid_shares: dict[Any, float] = field(default_factory=dict)
+
+
 class ShardSampler:
     """Fills quotas with rows from the shards. Threads can share it; a stale guess only costs a round."""
 
     def __init__(self, cluster: Cluster, seed: int | None) -> None:
-        self._cluster = cluster
+        self.cluster = cluster
         self.random = seeded_random(seed)
-        # Each part's total mass, and the share of valid proposals, in the last draw with that `_guess_key`.
-        self._total_masses: dict[Any, Array] = {}
-        self._valid_shares: dict[Any, float] = {}
-        # Each task's largest mass on any shard. Every round tells it to all shards, for their new steps.
-        self._largest_masses: dict[str, float] = {}
+        self.writers = cluster.writers  # With `random`, this is what a checkpoint holds of the client.
+        self._shared_guesses = DrawGuesses()
+        self._thread = threading.local()  # Its `guesses` stand in for the shared ones.
+        # Each task's largest mass on any shard, by the timeline's number and the task. Every round tells it
+        # to all shards, for their new steps.
+        self._largest_masses: dict[tuple[int, str], float] = {}
+        self.fresh_states: list[State] = []  # Where each sequence of draws stood at the last `begin_afresh`.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardSampler, (self._cluster, None)
+        return ShardSampler, (self.cluster, None)
 
     def forget(self, task: str) -> None:
         """Forget a task that was dropped, so that a new one of its name begins afresh."""
-        self._largest_masses.pop(task, None)
+        self._largest_masses.pop((self.cluster.timeline.number, task), None)
+
+    def begin_afresh(self) -> None:
+        """Forget what earlier draws have found, so that the next ones depend only on the random state."""
+        self._shared_guesses, self._largest_masses = DrawGuesses(), {}
+        trackers = self.random.position_trackers.copy().values()
+        self.fresh_states = [self.random.state, *(each.position().state for each in trackers)]
+
+    @contextmanager
+    def guessing_from(self, guesses: DrawGuesses) -> Iterator[None]:
+        """Have this thread use those guesses, so that it cannot affect the draws of another."""
+        self._thread.guesses = guesses
+        try:
+            yield
+        finally:
+            self._thread.guesses = None
+
+    @property
+    def _guesses(self) -> DrawGuesses:
+        return getattr(self._thread, "guesses", None) or self._shared_guesses
 
     def fill(self, quotas: Sequence[ShardedQuota], request: SampleRequest) -> None:
         """Add pieces to the quotas until each has all its rows."""
@@ -105,7 +139,7 @@ class ShardSampler:
         if newest is None:
             return limits
         for task in {task for quota in quotas for task in quota.tasks}:
-            sizes = {shard: info.count for shard, info in self._cluster.ask(("info", task)).items() if info}
+            sizes = {shard: info.count for shard, info in self.cluster.ask(("info", task)).items() if info}
             fraction = min(newest / max(sum(sizes.values()), 1), 1)
             edges = np.round(np.cumsum([0, *sizes.values()]) * fraction)
             limits |= {(shard, task): int(size) for shard, size in zip(sizes, np.diff(edges), strict=True)}
@@ -115,22 +149,23 @@ class ShardSampler:
 
     def _parts(self, quota: ShardedQuota) -> list[tuple[int, str]]:
         """Return the (shard, task) of each part of the quota. Counts, totals and offers have this order."""
-        return [(shard, task) for task in quota.tasks for shard in range(self._cluster.count)]
+        return [(shard, task) for task in quota.tasks for shard in range(self.cluster.count)]
 
     def _draw_on_shards(
         self, quotas: Sequence[ShardedQuota], request: SampleRequest, limits: _Limits
     ) -> None:
         """Make one round of calls, which asks each shard for the proposals of all quotas at once."""
+        timeline = self.cluster.own_timeline().number
         keys = [_guess_key(quota, request) for quota in quotas]
         counts = [self._guess_counts(quota, key, request) for quota, key in zip(quotas, keys, strict=True)]
-        by_shard: dict[int, list[ProposalRequest]] = {shard: [] for shard in range(self._cluster.count)}
+        by_shard: dict[int, list[ProposalRequest]] = {shard: [] for shard in range(self.cluster.count)}
         for quota, part_counts in zip(quotas, counts, strict=True):
             for (shard, task), count in zip(self._parts(quota), part_counts.tolist(), strict=True):
                 newest = limits.get((shard, task), 0) if request.pick.newest else None
-                by_shard[shard].append((task, count, newest, self._largest_masses.get(task, 1)))
+                by_shard[shard].append((task, count, newest, self._largest_masses.get((timeline, task), 1)))
         options = (request.view, request.pick, request.prefixes)
         calls = {shard: ("propose", asks, options, _new_seed(request)) for shard, asks in by_shard.items()}
-        replies = self._cluster.ask(calls)
+        replies = self.cluster.ask(calls)
         answers = {shard: iter(replies.get(shard, ())) for shard in calls}  # A missing shard offers nothing.
         for quota, key, part_counts in zip(quotas, keys, counts, strict=True):
             offers = [next(answers[shard], Offer()) for shard, _ in self._parts(quota)]
@@ -138,12 +173,12 @@ class ShardSampler:
 
     def _guess_counts(self, quota: ShardedQuota, key: Any, request: SampleRequest) -> Ids:
         """Give the quota enough uniform numbers, and return how many proposals to ask each part for."""
-        wanted, valid_share = quota.size - quota.filled, self._valid_shares.get(key, 1)
+        wanted, valid_share = quota.size - quota.filled, self._guesses.valid_shares.get(key, 1)
         if valid_share < 1:  # Three standard deviations to spare make a second round rare.
             wanted = math.ceil((wanted + 3 * math.sqrt(wanted * (1 - valid_share))) / valid_share) + 1
         lacking = max(wanted - len(quota.numbers), 0)
         quota.numbers = np.append(quota.numbers, request.random.fractions(lacking))
-        totals = self._total_masses.get(key)
+        totals = self._guesses.total_masses.get(key)
         # Without totals to guess from, ask for no proposals. The answers will bring the totals.
         if totals is None:
             return np.zeros(len(self._parts(quota)), np.int64)
@@ -156,12 +191,12 @@ class ShardSampler:
         """Add to the quota those offered rows that its uniform numbers choose, and remember the totals."""
         totals = np.array([offer.total_mass for offer in offers], float)
         if not totals.any():
-            self._total_masses.pop(key, None)
+            self._guesses.total_masses.pop(key, None)
             raise _empty_error(quota, request)
-        if len(self._total_masses) > _MOST_GUESSES:
-            self._total_masses.clear()
-            self._valid_shares.clear()
-        self._total_masses[key] = totals
+        if len(self._guesses.total_masses) > _MOST_GUESSES:
+            self._guesses.total_masses.clear()
+            self._guesses.valid_shares.clear()
+        self._guesses.total_masses[key] = totals
         quota.may_be_invalid = any(offer.may_be_invalid for offer in offers)
         quota.mean_mass = totals.sum() / sum(offer.slot_count for offer in offers)
         # For each part, `draws` has the indices of the uniform numbers that choose it.
@@ -175,15 +210,16 @@ class ShardSampler:
             is_valid[draws] = True if valid is None else valid[: len(draws)]
         # Fewer proposals say too little about the share. Its floor limits the size of the next request.
         if used >= 16:
-            self._valid_shares[key] = max(float(is_valid.sum() / used), 0.1)
+            self._guesses.valid_shares[key] = max(float(is_valid.sum() / used), 0.1)
         places, parts = quota.filled + np.cumsum(is_valid) - 1, self._parts(quota)
         for part, draws in by_part:
             draws, offer = draws[is_valid[draws] & (places[draws] < quota.size)], offers[part]
             if len(draws):
                 masses = None if offer.masses is None else offer.masses[: len(draws)]
                 quota.pieces.append(BatchPiece(parts[part][1], offer, places[draws], masses))
+        largest, timeline = self._largest_masses, self.cluster.own_timeline().number
         for (_, task), offer in zip(parts, offers, strict=True):
-            self._largest_masses[task] = max(self._largest_masses.get(task, 1), offer.largest_mass)
+            largest[timeline, task] = max(largest.get((timeline, task), 1), offer.largest_mass)
         quota.filled = min(quota.filled + int(is_valid.sum()), quota.size)
         quota.numbers = quota.numbers[used:]
 
@@ -197,9 +233,9 @@ class ShardSampler:
         rule = request.view.rule
         try:
             parts = [
-                _RemoteSlots(self._cluster, shard, task, info, rule, limits.get((shard, task)), quota.tasks)
+                _RemoteSlots(self.cluster, shard, task, info, rule, limits.get((shard, task)), quota.tasks)
                 for task in quota.tasks
-                for shard, info in self._cluster.ask(("info", task)).items()
+                for shard, info in self.cluster.ask(("info", task)).items()
                 if info and info.count and limits.get((shard, task)) != 0
             ]
             if not parts:

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
@@ -21,9 +24,11 @@ from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
 from mmreplay._schema.semantics import TaskSemantics
+from mmreplay._sharding.checkpoints.keeper import CheckpointKeeper
 from mmreplay._sharding.cluster import STEP_BITS, join_ids
 from mmreplay._sharding.offers import Offer, offer_proposals, offer_slots
 from mmreplay._sharding.receipts import RECEIPT, ShardWrite, WriteReceiver
+from mmreplay._sharding.timeline import Timeline
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.system import is_at
 from mmreplay._util.trees import Batch, Path
@@ -79,10 +84,13 @@ class Shard:
     Where a method takes `options`, those are the view, the pick and the fields of a `SampleRequest`.
     """
 
+    _keeper: CheckpointKeeper  # It is made whenever the buffer is opened.
+
     def __init__(self, path: str, number: int, sync_every: float | None, node: str) -> None:
         self._path, self._number, self._sync_every, self._node = path, number, sync_every, node
         self._id_offset = number << STEP_BITS
         self._buffer: Any = None
+        self._timeline = Timeline()  # The timeline that the writers and selectors below belong to.
         self._receiver = WriteReceiver()
         # (version, selector) by the `uid` of the selection. The least recently used comes first.
         self._selectors: dict[str, tuple[str, Selector]] = {}
@@ -100,7 +108,8 @@ class Shard:
             if self._buffer is None:
                 # A restarted shard never creates its buffer: one whose directory is gone must not seem empty.
                 mode: Mode = "a" if method == "create" else "r+"
-                self._buffer = open(self._path, mode, sync_every=self._sync_every)
+                buffer = open(self._path, mode, sync_every=self._sync_every)
+                self._keeper, self._buffer = CheckpointKeeper(store_of(buffer)), buffer
             return getattr(self, method)(*arguments)
         except Error as error:
             return error
@@ -108,6 +117,25 @@ class Shard:
     def _is_open(self) -> bool:
         """Return whether the buffer is open, and its directory is still at the shard's path."""
         return not self._buffer.closed and is_at(store_of(self._buffer).root.directory, self._path)
+
+    # Checkpoints and timelines
+
+    def call_in(self, number: int, method: str, *arguments: Any) -> Any:
+        """Run a method if the shard is in the timeline with that number. Otherwise return its `Timeline`."""
+        timeline = self._keeper.rewinder.timeline
+        if timeline.number != number:
+            return timeline
+        if timeline != self._timeline:
+            self._timeline, self._receiver, self._selectors = timeline, WriteReceiver(), {}
+            self._buffer._follow_rewind()  # noqa: SLF001 (as `Buffer.rewind` does)
+        return getattr(self, method)(*arguments)
+
+    def follow(self, timeline: Timeline) -> None:
+        self._keeper.rewinder.follow(timeline)
+
+    def on_checkpoints(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `CheckpointKeeper`, or with a dotted name one of its rewinder."""
+        return attrgetter(method)(self._keeper)(*arguments)
 
     # The buffer and its tasks
 
@@ -121,11 +149,26 @@ class Shard:
 
     def on_buffer(self, method: str) -> None:
         """Call the buffer's `flush` or `close`."""
+        if method == "close":
+            self._keeper.close()
         getattr(self._buffer, method)()
 
     def on_task(self, name: str, method: str, *arguments: Any) -> Any:
         """Call a public method of a task. It does nothing if this shard lacks the task."""
         return getattr(self._buffer[name], method)(*arguments) if name in self._buffer else None
+
+    def on_steps(self, name: str, method: str, ids: Ids, values: Any, is_late: bool) -> None:
+        """Call a task's `update` or `update_priorities`, but skip the steps that a rewind has taken back.
+
+        If the call `is_late`, its ids are from before the rewind, and do not mean the steps that have got
+        them since.
+        """
+        if name in self._buffer:
+            task, abandoned = self._buffer[name], self._keeper.rewinder.abandoned_ids(name)
+            if abandoned:
+                first = abandoned.start if is_late else max(abandoned.start, task.stop)
+                ids = np.where((ids >= first) & (ids < abandoned.stop), -1, ids)
+            getattr(task, method)(ids, values)
 
     def task_ids(self) -> dict[str, int]:
         infos = {name: self.info(name) for name in self._buffer.tasks}
@@ -143,6 +186,17 @@ class Shard:
         if name not in self._buffer:
             attrs = attrs if task_id is None else attrs | {_TASK_ID: task_id}
             self._buffer.task(name, capacity=capacity, attrs=attrs)
+        return self.info(name)
+
+    def create_task_like(self, name: str, old: PartInfo, task_id: int | None) -> Any:
+        """Do as `create_task` does, with all the settings of a part that a rewind has removed."""
+        if name not in self._buffer:
+            self.create_task(name, old.capacity, old.first_attrs, task_id)
+            self.set_semantics(name, old.semantics, only_checks=False)
+            if old.fields:
+                self.define(name, old.fields)
+            if old.alpha is not None:
+                self._buffer[name].prioritize(old.alpha)
         return self.info(name)
 
     def define(self, name: str, fields: Mapping[Path, Field]) -> Any:
@@ -164,7 +218,7 @@ class Shard:
         task = self._buffer[write.task]
         if handle_of(task).log().attrs.get(_TASK_ID, task.id) != write.task_id:
             raise UnknownTaskError(f"task {write.task!r} was dropped; ask the buffer for it anew")
-        if not task.fields:
+        if write.fields and not task.fields:
             self.define(write.task, write.fields)
         return self._receiver.store(task, write)
 

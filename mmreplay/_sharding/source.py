@@ -6,7 +6,7 @@
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from mmreplay._sampling.steps import Random
 from mmreplay._sampling.views.view import IDS, LENGTHS, View, require_same_meanings
 from mmreplay._schema.forms import arrays_to_batch, resize_windows
 from mmreplay._sharding.parts import Bounds
-from mmreplay._sharding.sampler import ShardedQuota, ShardSampler
+from mmreplay._sharding.sampler import DrawGuesses, ShardedQuota, ShardSampler
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, flatten_batch, format_path, nest
 from mmreplay.errors import ArgumentError
@@ -52,6 +52,9 @@ class ShardedSource(Source):
         """The sampler's generator. It is looked up each time, since an unpickled copy has a new sampler."""
         return self._sampler.random
 
+    def _timeline(self) -> Hashable:
+        return self._sampler.cluster.present_timeline()
+
     def _draw(self, request: SampleRequest, n: int) -> Batch:
         self._send_own_steps()
         return self._draw_ahead(request, n, 1)[0]
@@ -62,19 +65,28 @@ class ShardedSource(Source):
         With a shape, each run along its last axis is drawn as a batch of its own, and the runs are stacked.
         """
         if request.leading and n:
-            return self._draw_several(request, request.leading[-1], n // request.leading[-1])
-        return self._draw_several(request, n, batches if request.leading is None else 1)
+            n, batches = request.leading[-1], n // request.leading[-1]
+        elif request.leading is not None:
+            batches = 1
+        return self._sampler.cluster.in_one_timeline(self._draw_several, request, n, batches)
 
     def _make_sampler(self, request: SampleRequest, n: int, prefetch: int) -> Callable[[], Batch]:
         self._send_own_steps()
-        ready: deque[Batch] = deque()
+        if not prefetch:
+            return lambda: self._draw_ahead(request, n, 1)[0]
+        sampler, guesses, ready = self._sampler, DrawGuesses(), deque[Batch]()
         # Only independent rows can be drawn together and dealt out to batches afterwards. Any other pick has
         # a position, such as that of a shuffled pass, which must be right after every batch.
-        together = max(prefetch, 1) if request.pick.is_independent else 1
+        together = prefetch if request.pick.is_independent else 1
 
         def sample() -> Batch:
+            # An iterator that lives through a checkpoint draws its next batch without prefetching. One that
+            # is made afterwards must do the same, so that a resumed run draws what the first run did.
+            if not ready and request.random.state in sampler.fresh_states:
+                return self._draw_ahead(request, n, 1)[0]
             if not ready:
-                ready.extend(self._draw_ahead(request, n, together))
+                with sampler.guessing_from(guesses):
+                    ready.extend(self._draw_ahead(request, n, together))
             return ready.popleft()
 
         return sample
@@ -87,7 +99,7 @@ class ShardedSource(Source):
         def count_steps() -> tuple[int, int]:
             nonlocal asked_at
             if time.monotonic() - asked_at >= POLL_S:
-                bounds.update(self._bounds_for(request))
+                bounds.update(self._sampler.cluster.in_one_timeline(self._bounds_for, request))
                 asked_at = time.monotonic()
             return sum(start for start, _ in bounds.values()), sum(stop for _, stop in bounds.values())
 

@@ -61,7 +61,8 @@ class ShardedSteps(ShardedSource, Selectable):
 
     def __len__(self) -> int:
         self._send_own_steps()
-        return sum(info.count for info in self._parts.infos(target=self._target()).values())
+        infos = self._cluster.in_one_timeline(lambda: self._parts.infos(target=self._target()))
+        return sum(info.count for info in infos.values())
 
     def __getitem__(self, index: Any) -> NoReturn:
         _refuse("indexing by position", "shards share no order, so use read(ids)")
@@ -92,11 +93,17 @@ class ShardedSteps(ShardedSource, Selectable):
 
         `values_at` takes their indices in the flattened `ids`, and returns their values.
         """
-        calls = {
-            shard: ("on_task", self.name, method, local_ids, values_at(indices))
-            for shard, (indices, local_ids) in self._cluster.ids_by_shard(ids.ravel()).items()
-        }
-        self._cluster.ask(calls, of_all=of_all)
+        by_shard, began_in = self._cluster.ids_by_shard(ids.ravel()), self._cluster.timeline
+
+        def send() -> None:
+            is_late = self._cluster.own_timeline() != began_in
+            calls = {
+                shard: ("on_steps", self.name, method, local_ids, values_at(indices), is_late)
+                for shard, (indices, local_ids) in by_shard.items()
+            }
+            self._cluster.ask(calls, of_all=of_all)
+
+        self._cluster.in_one_timeline(send)
 
     def _bounds_for(self, request: SampleRequest) -> Bounds:
         return self._parts.bounds()
@@ -106,6 +113,9 @@ class ShardedSteps(ShardedSource, Selectable):
 
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
         self._send_own_steps()
+        return self._cluster.in_one_timeline(self._read_from_shards, request, ids)
+
+    def _read_from_shards(self, request: SampleRequest, ids: Ids | None) -> Batch:
         by_shard = {} if ids is None else self._cluster.ids_by_shard(ids.ravel(), allow_padding=False)
         wanted: dict[int, Ids | None] = {shard: local_ids for shard, (_, local_ids) in by_shard.items()}
         if not wanted:  # All steps are wanted, or none. Even then some shard must tell the fields.
@@ -139,6 +149,7 @@ class ShardedSelection(ShardedSteps):
         # The last result of `_target`, as (the state that it was computed for, the name).
         self._resolved: tuple[Any, SelectionName] | None = None
         self._labels: dict[str, Label] = {}  # The labels seen on any shard, with dtypes but no values.
+        self._cached_in = self._cluster.timeline  # The timeline that those two were found in.
         self._identity = self._cluster.path, self.name, equality_key(criteria)
 
     def __eq__(self, other: object) -> bool:
@@ -159,6 +170,8 @@ class ShardedSelection(ShardedSteps):
         A criterion that needs all episodes is evaluated here, and replaced by the ids that it chooses. Any
         other criterion on episodes is given the labels of all shards, since a shard may lack some of them.
         """
+        if self._cached_in != self._cluster.own_timeline():
+            self._resolved, self._labels, self._cached_in = None, {}, self._cluster.own_timeline()
         on_episodes = {i: each for i, each in enumerate(self._criteria) if isinstance(each, EpisodeCriterion)}
         needs_all = any(each.needs_all for each in on_episodes.values())
         # An empty table with the labels seen so far. If a criterion names another, ask the shards again.
@@ -196,7 +209,7 @@ class ShardedSelection(ShardedSteps):
 
     def episodes(self) -> dict[str, Array]:
         self._send_own_steps()
-        return self._episode_table(self._target()).shown()
+        return self._cluster.in_one_timeline(lambda: self._episode_table(self._target())).shown()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedSelection, (self._whole, self._criteria)
@@ -222,7 +235,7 @@ class ShardedTask(ShardedSteps, BaseTask):
 
     def __init__(self, sampler: ShardSampler, parts: TaskParts) -> None:
         super().__init__(sampler, parts)
-        self._writer = ShardedWriter(parts)
+        self._writer = ShardedWriter(parts, is_tasks_own=True)
         self._writers = WeakSet[ShardedWriter]()  # The writers made by this object, for `flush`.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -233,7 +246,7 @@ class ShardedTask(ShardedSteps, BaseTask):
 
     @property
     def id(self) -> int:
-        return self._parts.id
+        return self._parts.current_id()
 
     @property
     def capacity(self) -> int | None:
@@ -247,6 +260,7 @@ class ShardedTask(ShardedSteps, BaseTask):
             for only_checks in (True, False):  # A first pass only checks, so that a refusal changes no shard.
                 call = ("set_semantics", self.name, semantics, only_checks)
                 self._cluster.ask(call, of_all=True, patient=True)
+            self._parts.infos()  # A writer needs the new settings if a rewind removes the task.
 
     def _first_and_current_attrs(self) -> tuple[dict[str, Any], dict[str, Any]]:
         info = self._parts.first_info()
@@ -313,6 +327,7 @@ class ShardedTask(ShardedSteps, BaseTask):
     def _prioritize(self, alpha: float) -> None:
         if any(info.alpha != alpha for info in self._parts.infos().values()):
             self._cluster.ask(("on_task", self.name, "prioritize", alpha), of_all=True, patient=True)
+            self._parts.infos()  # A writer needs the new settings if a rewind removes the task.
 
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
         self._cluster.ask(("update_attrs", self.name, attrs), of_all=True, patient=True)

@@ -4,6 +4,9 @@ At most one write is unanswered. It is kept until its shard answers, and is sent
 `receipts.py` explains how the shard stores it only once. If the shard refuses the write, or is missing and
 the cluster is not strict, the write is *lost*. It may or may not be stored, the next call that would
 acknowledge steps raises an error, and new streams begin.
+
+A step belongs to the timeline in which it was given. If a rewind ends that before the step is stored, it is
+dropped without an error, just as it would have been taken back if it had been stored.
 """
 
 import math
@@ -19,11 +22,13 @@ from numpy.typing import ArrayLike
 
 from mmreplay._schema import conversion
 from mmreplay._schema.conversion import encode_images, size_in_bytes
+from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import AS_THE_TASK, CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
 from mmreplay._schema.roles import Roles
-from mmreplay._sharding.cluster import join_ids
+from mmreplay._sharding.cluster import join_ids, split_ids
 from mmreplay._sharding.parts import TaskParts
 from mmreplay._sharding.receipts import SERIAL_BITS, ShardWrite
+from mmreplay._sharding.timeline import Timeline, TimelineEnded
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids, copy_to_host
 from mmreplay._util.classes import Closing
@@ -58,6 +63,7 @@ class ShardedWriter(Closing):
         num_envs: int | None = None,
         cutting: CutPolicy = AS_THE_TASK,
         shard: int | None = None,
+        is_tasks_own: bool = False,
     ) -> None:
         self._task, self._cluster = task, task.cluster
         self.num_envs = conversion.checked_num_envs(num_envs)
@@ -69,6 +75,7 @@ class ShardedWriter(Closing):
         self._lock = threading.RLock()
         self._waiting: list[_WaitingSteps] = []
         self._waiting_steps = self._waiting_bytes = 0
+        self._fields: dict[Path, Field] = {}  # The fields that the last steps were converted to.
         self._timer: threading.Timer | None = None
         self._unanswered: ShardWrite | None = None
         self._loss: Error | None = None  # The error of a lost write, for the next acknowledging call.
@@ -81,6 +88,9 @@ class ShardedWriter(Closing):
         self._last_ids: Ids = np.empty(0, np.int64)
         self.shard: int | None = None
         """The number of the shard that has this writer's streams. It is None until steps are sent."""
+        self._timeline = self._cluster.timeline  # The streams and all unsent steps belong to it.
+        self._is_restored: bool | None = None  # See `ShardWrite`.
+        self._cluster.writers.add(self, task.name, "task" if is_tasks_own else f"writer({self.num_envs})")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedWriter, (self._task, self.num_envs, self._cutting, self._wanted_shard)
@@ -99,6 +109,8 @@ class ShardedWriter(Closing):
             # since another shard takes over from a missing one.
             if not isinstance(self._loss, ShardError):
                 self._raise_loss()
+            self._require_open()
+            self._follow(self._cluster.present_timeline(self.shard))
             self._take(values, leading, conversion.checked_mask(where, self.num_envs))
             if self._waiting_steps >= _SEND_AT_STEPS or self._waiting_bytes >= _SEND_AT_BYTES:
                 self._send_and_warn()
@@ -113,9 +125,15 @@ class ShardedWriter(Closing):
         count = conversion.count_steps(values)
         leading = (count,) if self.num_envs is None else (count, self.num_envs)
         with self._lock:
-            self._take(values, leading, None)
-            ids = self._send()
-            self._raise_loss()
+            while True:
+                self._follow(self._cluster.timeline)
+                timeline = self._timeline
+                self._take(values, leading, None)
+                ids = self._send()
+                self._raise_loss()
+                # If the write was dropped, the rewind may have come before this call, so it is made again.
+                if len(ids) or self._timeline == timeline:
+                    break
         # The write may begin with steps that `add` had left waiting.
         return ids[len(ids) - math.prod(leading) :].reshape(leading)
 
@@ -152,7 +170,41 @@ class ShardedWriter(Closing):
             if not self._closed:
                 self._send(closes=not self._cluster.closed)
                 self._closed = True
+                self._cluster.writers.remove(self)
                 self._raise_loss()
+
+    # Rewinds. The first three methods are for the `WriterRegistry`.
+
+    def last_ids(self) -> Ids:
+        """Return the id of each stream's last acknowledged step, or -1 if it has none in this timeline."""
+        with self._lock:
+            if self.shard is None or self._timeline != self._cluster.timeline:
+                return np.full(self.num_envs or 1, -1)
+            return join_ids(self.shard, self._last_ids)
+
+    def go_on_after_rewind(self, ids: Ids, is_restored: bool) -> None:
+        """Have the next write continue the streams from these steps, where the shard finds that right."""
+        shards, local_ids = split_ids(ids)
+        shard = int(shards.max())
+        with self._lock:
+            self._follow(self._cluster.timeline)
+            is_unused = self.shard is None and not self._waiting
+            if is_unused and shard >= 0 and self._wanted_shard in (None, shard):
+                self._task.current_id()  # The next write may have no steps, and so not look at the task.
+                self._begin_streams(shard)
+                self._last_ids, self._is_restored = local_ids, is_restored
+
+    def cut(self) -> None:
+        """Have every stream's next step begin a new episode."""
+        with self._lock:
+            self._ended[:] = True
+
+    def _follow(self, timeline: Timeline) -> None:
+        """If that is a new timeline, drop the streams and the steps of the old one."""
+        if timeline != self._timeline:
+            self._unanswered, self._waiting, self._waiting_steps, self._waiting_bytes = None, [], 0, 0
+            self._ended[:] = False
+            self._timeline, self.shard = timeline, None
 
     def _require_open(self) -> None:
         if self._closed or self._cluster.closed:
@@ -166,14 +218,8 @@ class ShardedWriter(Closing):
     def _take(self, values: dict[str, Any], leading: conversion.Leading, mask: Array | None) -> None:
         """Check a call's steps, and put a copy of them among the waiting ones."""
         self._require_open()
-        leaves, name, fields = flatten(values), self._task.name, self._task.fields()
-        if not fields:
-            fields = conversion.infer_fields(leaves, leading, self._task.semantics())
-            conversion.conform(leaves, leading, fields, name)
-            fields = self._task.define(fields)
-        if self._must_check_roles:
-            require_successions(Roles(fields, self._task.semantics()))
-            self._must_check_roles = False
+        leaves, name = flatten(values), self._task.name
+        self._fields = fields = self._cluster.in_one_timeline(self._fields_for, leaves, leading)
         rows = conversion.conform(leaves, leading, fields, name)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
         rows = encode_images(rows, fields)
@@ -190,6 +236,19 @@ class ShardedWriter(Closing):
             self._waiting.append(_WaitingSteps(rows, envs, jumps))
             self._waiting_steps += len(envs)
             self._waiting_bytes += sum(map(size_in_bytes, rows.values()))
+
+    def _fields_for(self, leaves: dict[Path, Any], leading: conversion.Leading) -> dict[Path, Field]:
+        """Return the task's fields. If it has none, infer them from these steps."""
+        self._task.follow_to_write()
+        fields = self._task.fields()
+        if not fields:
+            fields = conversion.infer_fields(leaves, leading, self._task.semantics())
+            conversion.conform(leaves, leading, fields, self._task.name)
+            fields = self._task.define(fields)
+        if self._must_check_roles:
+            require_successions(Roles(fields, self._task.semantics()))
+            self._must_check_roles = False
+        return fields
 
     def _send_quietly(self) -> None:
         """Send the waiting steps without raising an error. What cannot be sent is kept for the next call."""
@@ -212,6 +271,7 @@ class ShardedWriter(Closing):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+        self._follow(self._cluster.timeline)
         if self._unanswered is not None:
             self._deliver(self._unanswered)
         if not self._waiting and (self.shard is None or (ends is None and not closes)):
@@ -227,7 +287,7 @@ class ShardedWriter(Closing):
             task=task.name,
             task_id=task.id,
             receipt=(self._number << SERIAL_BITS) | self._serial,
-            fields=task.fields(),
+            fields=self._fields,
             rows=rows,
             envs=np.concatenate([np.empty(0, np.int64), *(steps.envs for steps in waiting)]),
             jumps=np.concatenate([np.empty(0, np.uint8), *(steps.jumps for steps in waiting)]),
@@ -235,6 +295,7 @@ class ShardedWriter(Closing):
             ends=ends,
             closes=closes,
             cuts=self._cutting.at_jumps,
+            is_restored=self._is_restored,
         )
         # One statement moves the steps into the write, so that a Ctrl-C neither loses nor doubles them.
         self._unanswered, self._waiting, self._waiting_steps, self._waiting_bytes = write, [], 0, 0
@@ -242,7 +303,7 @@ class ShardedWriter(Closing):
 
     def _choose_shard(self) -> None:
         """Begin new streams: on the shard that was asked for, or else on this node's, or else on any."""
-        cluster, random_bits = self._cluster, int.from_bytes(os.urandom(8), "little")
+        cluster = self._cluster
         present = cluster.present()
         if not present:
             raise cluster.error(range(cluster.count))
@@ -253,9 +314,12 @@ class ShardedWriter(Closing):
         else:
             node = cluster.own_node()
             choices = [shard for shard in present if cluster.node_of[shard] == node] or present
-        self.shard = choices[random_bits % len(choices)]
+        self._begin_streams(choices[int.from_bytes(os.urandom(4)) % len(choices)])
+
+    def _begin_streams(self, shard: int) -> None:
+        self.shard, self._is_restored = shard, None
         # The number has as many bits as leave a receipt within a positive int64.
-        self._number, self._serial = random_bits >> (SERIAL_BITS + 1), 0
+        self._number, self._serial = int.from_bytes(os.urandom(8)) >> (SERIAL_BITS + 1), 0
         self._last_ids = np.full(self.num_envs or 1, -1)
 
     def _deliver(self, write: ShardWrite) -> Ids:
@@ -266,7 +330,10 @@ class ShardedWriter(Closing):
             write.is_retry = True
 
         try:
-            answers = self._cluster.call({shard: ("write", write)}, mark_as_retry)
+            answers = self._cluster.call_in(self._timeline, {shard: ("write", write)}, mark_as_retry)
+        except TimelineEnded:
+            self._follow(self._cluster.timeline)
+            return np.empty(0, np.int64)
         except ClosedError:
             raise
         except Error as refusal:
@@ -280,7 +347,7 @@ class ShardedWriter(Closing):
             # The missing shard may have stored the write, so it must not go to another.
             return self._give_up(self._cluster.error([shard], f"; {count} steps sent to it may be lost"))
         first = answers[shard]
-        self._unanswered, self._last_ids = None, write.last_ids_after(first)
+        self._unanswered, self._last_ids, self._is_restored = None, write.last_ids_after(first), None
         return join_ids(shard, first + np.arange(len(write.envs)))
 
     def _give_up(self, loss: Error) -> Ids:

@@ -1,10 +1,15 @@
-"""Collectors and a learner run while shards and a node are killed; and draws from uneven shards."""
+"""Collectors and a learner run while shards and a node are killed, also in the middle of rewinds.
+
+It also checks the draws from uneven shards.
+"""
 
 import os
 import random
 import signal
+import threading
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -127,6 +132,135 @@ def kills(directory: Path, nodes: Nodes, rounds: int, rng: random.Random) -> dic
         "acknowledged": acknowledged,
         "stored": len(stored),
         "batches": batches,
+    }
+
+
+def _collect_through_rewinds(task: ShardedTask, shard: int, directory: Path) -> None:
+    writer, count = task.writer(shard=shard), 1
+    while not (directory / "stop rewinds").exists():
+        steps = workload.steps(np.full(20, shard + 1), np.arange(count, count := count + 20))
+        for row in range(20):
+            writer.add(nest((path, array[row]) for path, array in flatten(steps).items()))
+        writer.flush()
+        time.sleep(0.02)
+
+
+def _marks(task: ShardedTask, batch: dict) -> set[int]:
+    """Each shard holds one step of the task "marks", and outside `set_marks` all have the same value."""
+    require(len(set(ShardedBuffer.locate(batch["ids"])[0])) == 3, f"every shard of {task} is drawn from")
+    return set(batch["mark"].tolist())
+
+
+def _draw_through_rewinds(buffer: ShardedBuffer, directory: Path) -> int:
+    count, marks = 0, buffer["marks"]
+    with buffer["steps"].batches(16, view=mr.Sequence(3), pick=mr.Prioritized(), prefetch=4) as batches:
+        while not (directory / "stop rewinds").exists():
+            workload.check_batch(batch := next(batches))
+            buffer["steps"].update_priorities(batch["ids"][:, 0], batch["count"][:, 0] % 5 + 1)
+            before = (directory / "marking").read_text()
+            drawn = _marks(marks, marks.sample(200))
+            if before == (directory / "marking").read_text() and len(before) % 2 == 0:
+                require(len(drawn) == 1, f"no batch is a mixture of timelines, but one has the marks {drawn}")
+            count += 2
+            time.sleep(0.01)
+    return count
+
+
+class _Controller:
+    """The client that checkpoints and rewinds. It has a process of its own, so that it can be killed."""
+
+    def __init__(self, buffer: ShardedBuffer, backup: Path) -> None:
+        self._buffer, self._backup = buffer, backup
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def checkpoint(self, mark: int) -> None:
+        self._buffer.checkpoint({"mark": b"%d" % mark}, keep=2, backup=self._backup)
+
+    def rewind(self) -> None:
+        self._buffer.rewind(backup=self._backup)
+
+
+def rewinds(directory: Path, nodes: Nodes, rounds: int, rng: random.Random) -> dict[str, int]:
+    """Each round kills the controller, a shard, or both, during a checkpoint and then during a rewind."""
+    buffer = ShardedBuffer(path := directory / "rewinds", nodes=nodes.ids)
+    backup, marks = directory / "checkpoints", buffer.task("marks", capacity=3)
+    task = buffer.task("steps", roles=workload.FIELD_ROLES)
+    task.prioritize()
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.01}}
+
+    def set_marks(mark: int) -> None:
+        """The file "marking" has an odd length while the shards' marks may differ."""
+        with open(directory / "marking", "ab", buffering=0) as file:
+            file.write(b".")
+            for shard in range(3):
+                marks.writer(shard=shard).extend(mark=[mark])
+            file.write(b".")
+
+    def disturb(method: str, *arguments: int) -> bool:
+        """Return whether the call has returned all the same."""
+        controller = ray.remote(_Controller).options(**on_head).remote(buffer, backup)
+        _await(lambda: len(task.sizes()) == len(shard_pids(path)) == 3, "all shards run")
+        own, shard = ray.get(controller.pid.remote()), shard_pids(path)[rng.randrange(3)]
+        victims = rng.choice([[own], [own], [shard], [own, shard]])
+        killer = threading.Timer(
+            rng.uniform(0, seconds[method]), lambda: [os.kill(pid, signal.SIGKILL) for pid in victims]
+        )
+        killer.start()
+        try:
+            with suppress(ray.exceptions.RayActorError):
+                ray.get(getattr(controller, method).remote(*arguments))
+                return True
+            return False
+        finally:
+            killer.join()
+
+    set_marks(0)
+    buffer.checkpoint({"mark": b"0"}, backup=backup)
+    collect = ray.remote(max_retries=0, **on_head)(_collect_through_rewinds)
+    others = [collect.remote(task, shard, directory) for shard in range(3)]
+    _await(lambda: min(task.sizes().values()) > 20, "writing begins")
+    buffer.checkpoint({"mark": b"0"}, backup=backup)
+    others.append(ray.remote(max_retries=0, **on_head)(_draw_through_rewinds).remote(buffer, directory))
+    seconds = {}  # A kill comes within the time that the call takes if it is not disturbed.
+    for method, arguments in {"checkpoint": [0], "rewind": []}.items():
+        began = time.monotonic()
+        getattr(_Controller(buffer, backup), method)(*arguments)
+        seconds[method] = time.monotonic() - began
+    newest = interrupted = finished = 0
+    for mark in range(1, rounds + 1):
+        set_marks(mark)
+        has_returned = disturb("checkpoint", mark)
+        if not has_returned:
+            time.sleep(2)  # The shards may still be taking their parts.
+        saved = int([each for each in buffer.checkpoints() if not each.is_undo][-1].files["mark"].read_text())
+        require(
+            saved == mark or (saved == newest and not has_returned), "the newest whole checkpoint survives"
+        )
+        newest, interrupted = saved, interrupted + (not has_returned)
+        set_marks(-mark)
+        has_returned = disturb("rewind")
+        found = _marks(marks, marks.read())
+        require(found == {newest} or (found == {-mark} and not has_returned), "all shards rewind, or none")
+        interrupted += not has_returned
+        finished += found == {newest} and not has_returned
+        ray.get(ray.wait(others, timeout=0)[0])  # It raises the failure of another client.
+    (directory / "stop rewinds").touch()
+    batches = ray.get(others, timeout=60)[-1]
+
+    set_marks(rounds + 1)
+    buffer.checkpoint({"mark": b"last"}, backup=backup)
+    workload.check_batch(steps := task.read())
+    buffer.close()
+    with ShardedBuffer(directory / "empty disks", shards=3, nodes=nodes.ids[:2]) as new:
+        require(new.rewind(backup=backup).files["mark"].read_text() == "last", "the backup has the files")
+        require(np.array_equal(new["steps"].read()["count"], steps["count"]), "the backup has the steps")
+    return {
+        "checkpoints_and_rewinds": 2 * rounds,
+        "interrupted": interrupted,
+        "rewinds_finished_by_others": finished,
+        "batches_meanwhile": batches,
     }
 
 

@@ -11,6 +11,7 @@ from scripts.campaigns import ray_cluster
 from tests.helpers import ROOT, eventually
 from tests.sharding.cases import *  # noqa: F403
 from tests.sharding.cases import filled
+from tests.sharding.checkpoint_cases import *  # noqa: F403
 from tests.test_docs import examples
 
 pytestmark = pytest.mark.filterwarnings(
@@ -70,6 +71,19 @@ def test_streams_stay_on_their_own_nodes_shard(buffer):
     assert task.sizes() == {0: 0, 1: 9, 2: 9}
     pairs = task.read(view=mr.Sequence(2))["obs"]
     assert pairs[:5].tolist() == [[100, 101], [50, 51], [101, 102], [51, 52], [107, 108]]
+
+
+def test_a_restore_passes_over_a_checkpoint_that_is_not_whole(sharded, nodes, tmp_path):
+    from mmreplay.integrations.ray import ShardedBuffer
+
+    with sharded(tmp_path / "old", 2) as buffer:
+        task = filled(buffer, "a", (3, 4))
+        buffer.checkpoint(backup=tmp_path / "backup")
+        task.clear()
+        buffer.checkpoint(backup=tmp_path / "backup")
+    max((tmp_path / "backup/shard-1-of-2/manifests").iterdir()).unlink()
+    with ShardedBuffer.restore(tmp_path / "backup", tmp_path / "new", nodes=nodes.ids) as restored:
+        assert restored["a"].sizes() == {0: 3, 1: 4}
 
 
 def test_the_docs(nodes, tmp_path, monkeypatch):

@@ -32,7 +32,8 @@ def run(*command):
 
 def test_the_interface():
     cases = "tests/integrations/ray_cases.py"
-    assert " passed" in run(*isolating_command(), sys.executable, "-m", "pytest", "-q", "--tb=short", cases)
+    options = ["-q", "--tb=short", "-m", "slow or not slow"]
+    assert " passed" in run(*isolating_command(), sys.executable, "-m", "pytest", *options, cases)
 
 
 def test_the_short_campaign():

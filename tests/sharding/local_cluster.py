@@ -1,12 +1,12 @@
 """A stand-in for Ray: a cluster whose shards live in the test's own process.
 
-Arguments and results go through pickle, and each shard takes one call at a time, as an actor does. So all of
-`_sharding` runs as it would on Ray, in milliseconds.
+Arguments and results go through pickle, and each shard takes one call at a time on a thread of its own, as
+an actor does. So all of `_sharding` runs as it would on Ray, in milliseconds.
 """
 
 import os
 import pickle
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
 
@@ -15,7 +15,7 @@ from mmreplay._sharding.cluster import Cluster
 from mmreplay._sharding.shard import Shard
 from mmreplay.errors import ClosedError, Error
 
-RUNNING = {}  # Each shard and its lock, by its directory. Unpickled clusters find the same shards here.
+RUNNING = {}  # Each shard and its thread, by its directory. Unpickled clusters find the same shards here.
 
 
 def sent(value):
@@ -23,6 +23,8 @@ def sent(value):
 
 
 class LocalCluster(Cluster):
+    lease_s = 0.02
+
     def __init__(self, path, count, sync_every, strict):
         super().__init__(path, [f"node-{number}" for number in range(count)], sync_every, strict)
         for number in range(count):
@@ -30,14 +32,14 @@ class LocalCluster(Cluster):
 
     def start(self, number):
         shard = Shard(self.directory(number), number, self.sync_every, f"node-{number}")
-        RUNNING.setdefault(self.directory(number), (shard, threading.Lock()))
+        RUNNING.setdefault(self.directory(number), (shard, ThreadPoolExecutor(1)))
 
     def lose(self, number):
         """The shard forgets all that is not in its directory, and is missing until it is started again."""
         if self.directory(number) in RUNNING:
-            shard, lock = RUNNING.pop(self.directory(number))
-            with lock:
-                shard.call("on_buffer", "close")
+            shard, thread = RUNNING.pop(self.directory(number))
+            with thread:
+                thread.submit(shard.call, "on_buffer", "close").result()
 
     def restart(self, number):
         self.lose(number)
@@ -58,9 +60,8 @@ class LocalCluster(Cluster):
     def call(self, calls, retry=None, patient=False):
         answers = {}
         for number in sorted(calls.keys() & self.present()):
-            shard, lock = RUNNING[self.directory(number)]
-            with lock:
-                answers[number] = sent(shard.call(*sent(calls[number])))
+            shard, thread = RUNNING[self.directory(number)]
+            answers[number] = sent(thread.submit(shard.call, *sent(calls[number])).result())
         for answer in answers.values():
             if isinstance(answer, Error):
                 raise answer

@@ -9,6 +9,7 @@ import mmreplay as mr
 from mmreplay import errors
 from tests.sharding.cases import *  # noqa: F403
 from tests.sharding.cases import filled
+from tests.sharding.checkpoint_cases import *  # noqa: F403
 from tests.sharding.local_cluster import open_sharded
 
 

@@ -1,9 +1,7 @@
 """The sharded buffer on a Ray cluster: opening it, and its backups."""
 
 import os
-import posixpath
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from errno import ENOENT
 from typing import Any, Literal, Self
 
@@ -12,13 +10,13 @@ import ray
 
 from mmreplay._api.buffer import open
 from mmreplay._api.restore import restore
-from mmreplay._remote.files import RemoteFiles
 from mmreplay._sharding.buffer import ClusterBuffer
-from mmreplay._sharding.cluster import MAX_SHARDS, shard_name
+from mmreplay._sharding.checkpoints.rounds import ShardedBackup
+from mmreplay._sharding.cluster import MAX_SHARDS, SHARD_NAME, shard_name
 from mmreplay._util.arguments import checked_sync_every, real_number, whole_number
 from mmreplay._util.urls import checked_url, redact_url
 from mmreplay.errors import ArgumentError, NotFoundError
-from mmreplay.integrations.ray._cluster import SHARD_NAME, RayCluster, find_nodes, living_nodes, run_on_nodes
+from mmreplay.integrations.ray._cluster import RayCluster, find_nodes, living_nodes, run_on_nodes
 from mmreplay.types import Backup
 
 
@@ -45,9 +43,9 @@ class ShardedBuffer(ClusterBuffer):
     - The whole cluster restarts: The same constructor finds each directory. Once any is found, the others
       count as missing and are never made anew. Two different copies of a shard are an error.
 
-    Creating, clearing and dropping tasks, `prioritize` and `backup` need all shards. A receipt is evicted
-    with its steps, so a write is stored again if, between two tries, its shard both crashes and evicts all
-    its steps. Each shard is backed up at its own moment.
+    Creating, clearing and dropping tasks, `prioritize`, `backup`, `checkpoint` and `rewind` need all shards.
+    A receipt is evicted with its steps, so a write is stored again if, between two tries, its shard both
+    crashes and evicts all its steps. Each shard is backed up at its own moment.
 
     Args:
         path: The buffer's directory, which is the same on every node.
@@ -101,7 +99,12 @@ class ShardedBuffer(ClusterBuffer):
             with open(directory, "r+", sync_every=None) as buffer:
                 return buffer.backup(f"{url}/{name}", keep=keep, storage_options=storage_options)
 
-        return run_on_nodes(back_up, calls)
+        def back_up_all() -> list[Backup]:
+            backups = run_on_nodes(back_up, calls)
+            cluster.catch_up()  # If a rewind has come between the shards' backups, all are made again.
+            return backups
+
+        return cluster.in_one_timeline(back_up_all)
 
     @classmethod
     def restore(
@@ -121,9 +124,8 @@ class ShardedBuffer(ClusterBuffer):
         """
         url, path = _absolute(checked_url("source", source)), _checked_path(path)
         usable = _checked_nodes(nodes)
-        names = []
-        with RemoteFiles(url, storage_options) as saved, suppress(FileNotFoundError):
-            names = [posixpath.basename(entry["name"].rstrip("/")) for entry in saved.listing(saved.root)]
+        backup = ShardedBackup(url, storage_options)
+        names = backup.names()
         shards = [(int(match[1]), int(match[2])) for match in map(SHARD_NAME.fullmatch, names) if match]
         if not shards or sorted(shards) != [(number, len(shards)) for number in range(len(shards))]:
             message = f"{redact_url(url)} has no backup of all shards, but {sorted(names)[:10]}"
@@ -133,11 +135,15 @@ class ShardedBuffer(ClusterBuffer):
         for number, current in enumerate(shard_nodes):
             shard_nodes[number] = current or min(usable, key=shard_nodes.count)
 
-        def restore_one(name: str) -> None:
-            backups = f"{url}/{name}"
-            restore(backups, f"{path}/{name}", replace=replace, storage_options=storage_options).close()
+        def restore_one(name: str, number: int) -> None:
+            backups, directory = f"{url}/{name}", f"{path}/{name}"
+            restore(
+                backups, directory, replace=replace, number=number, storage_options=storage_options
+            ).close()
 
-        run_on_nodes(restore_one, [(node, shard_name(n, len(shards))) for n, node in enumerate(shard_nodes)])
+        numbers = backup.numbers_to_restore(len(shards))
+        calls = [(node, shard_name(n, len(shards)), numbers[n]) for n, node in enumerate(shard_nodes)]
+        run_on_nodes(restore_one, calls)
         return cls(path, nodes=nodes, **options)
 
 

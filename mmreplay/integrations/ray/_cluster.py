@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,11 +16,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.names import ZARR_JSON
-from mmreplay._sharding.cluster import Call, Cluster, shard_name
+from mmreplay._sharding.cluster import SHARD_NAME, Call, Cluster, shard_name
 from mmreplay._sharding.shard import Shard
 from mmreplay.errors import ArgumentError, ClosedError, Error, FormatError, ShardError
-
-SHARD_NAME = re.compile(r"shard-(\d{1,4})-of-(\d{1,4})", re.ASCII)  # It matches what `shard_name` returns.
 
 _NAMESPACE = "mmreplay"
 _LOOK_EVERY_S = 2.0  # How often a client looks for a missing shard, and how soon a call suspects one.
@@ -58,7 +55,10 @@ class RayCluster(Cluster):
 
     def __getstate__(self) -> dict[str, Any]:
         """Have the copy look for the missing shards at its first call."""
-        return {**vars(self), "_absent": {number: _Absence(None, -math.inf) for number in list(self._absent)}}
+        return {
+            **super().__getstate__(),
+            "_absent": {number: _Absence(None, -math.inf) for number in list(self._absent)},
+        }
 
     def own_node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())

@@ -16,7 +16,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -131,6 +131,27 @@ def claim(repository: BackupRepository, buffer_uid: str) -> int:
     return max(numbers, default=0)
 
 
+def remove_backups(
+    root: BufferDirectory, repository: BackupRepository, is_doomed: Callable[[Manifest], bool]
+) -> None:
+    """Remove the backups for which `is_doomed` is true, and the pieces that only they need."""
+    with _take_turn(root, repository):
+        numbers = repository.numbers()
+        manifests = _newest(repository, numbers, len(numbers))
+        doomed = {number: manifest for number, manifest in manifests.items() if is_doomed(manifest)}
+        needed = {
+            digest for number in manifests.keys() - doomed.keys() for digest, _ in manifests[number].pieces
+        }
+        repository.remove(doomed, {digest for each in doomed.values() for digest, _ in each.pieces} - needed)
+
+
+def _take_turn(root: BufferDirectory, repository: BackupRepository) -> AbstractContextManager[None]:
+    """Keep other backups from finishing. A local repository has its own lock; others use the buffer's."""
+    if repository.local_path:
+        return locks.backing_up(core.Directory(repository.local_path), OWNER)
+    return locks.backing_up(root.directory, locks.LOCK_FILE if root.writable else None)
+
+
 def _newest(repository: BackupRepository, numbers: list[int], count: int) -> dict[int, Manifest]:
     """Return the newest `count` of those manifests that can be read, by number."""
     manifests: dict[int, Manifest] = {}
@@ -232,7 +253,7 @@ class _CaptureSender:
         `newest_before` is the number of the backup that was the newest when this one began.
         """
         repository = self._repository
-        with self._take_turn():
+        with _take_turn(self._root, repository):
             numbers = repository.numbers()
             earlier = _newest(repository, numbers, len(numbers))
             is_plain = id_among(self._locations) is None
@@ -255,12 +276,6 @@ class _CaptureSender:
             if self._root.writable:
                 self._save_digests()
         return self._result(number, len(manifest.encode()))
-
-    def _take_turn(self) -> AbstractContextManager[None]:
-        """Keep other backups from finishing. A local repository has its own lock; others use the buffer's."""
-        if self._repository.local_path:
-            return locks.backing_up(core.Directory(self._repository.local_path), OWNER)
-        return locks.backing_up(self._root.directory, locks.LOCK_FILE if self._root.writable else None)
 
     def _result(self, number: int, manifest_bytes: int) -> Backup:
         return Backup(number, self._total_bytes, sum(size for _, size in self._sent) + manifest_bytes)
