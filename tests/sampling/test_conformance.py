@@ -237,6 +237,14 @@ def test_a_view_gives_the_rows_that_it_gives_on_a_task(spread, view, possible_ro
     assert all(array.shape[:2] == (2, 3) for array in stacked.values())
 
 
+@pytest.mark.parametrize("view", VIEWS, ids=str)
+@pytest.mark.parametrize("kind", ["mix", "device mix", "resident buffer"])
+def test_a_view_is_right_where_a_task_gives_no_row(spread_as, kind, view, possible_rows):
+    spread = spread_as(kind)
+    for _ in range(12):
+        assert set(rows_of(spread.source.sample(1, view=view), view, spread)) <= possible_rows(view)
+
+
 @pytest.mark.parametrize("length", [None, 3], ids=["steps", "windows"])
 @pytest.mark.parametrize("case", PICKS.values(), ids=PICKS)
 def test_a_pick_draws_by_its_chances_and_gives_its_weights(spread, case, length):

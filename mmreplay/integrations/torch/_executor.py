@@ -182,9 +182,13 @@ class DeviceExecutor:
                     stored.setdefault(target, [])
                     computed[-1][0].append((target, array))
         arrays = flatten_batch(assemble(computed, leading, pad=False))
-        outputs: list[_Output] = [
-            (None, rows) if rows else (key, arrays[key]) for key, rows in stored.items()
-        ]
+        outputs: list[_Output] = []
+        for key, rows in stored.items():
+            if not rows:
+                outputs.append((key, arrays[key]))
+            elif not any(path in arrays for path in rows[0][0].fields if rows[0][0].under is None):
+                # A task that gives no rows may name a stored field where the others have computed its values.
+                outputs.append((None, rows))
         return self._make_batch(outputs, leading)
 
     def _own_mirrors(self) -> MirrorCache:
