@@ -42,7 +42,7 @@ class StepCriterion:
 
     # A `Filter`, a `UserFunction`, a dict of the values that fields must equal, or a sorted array of ids.
     condition: Any
-    named: NamedSteps | None = None  # A local selection sets this if the condition is ids.
+    named: NamedSteps | None = None  # A selection sets this if the condition is ids.
 
     def mask(self, columns: StepColumns) -> Mask:
         """Return which of the steps meet the condition."""
@@ -75,7 +75,7 @@ class EpisodeCriterion:
     is_complement: bool = False
     # The labels that only other shards have. They give a name and a dtype, but hold no values.
     other_labels: Mapping[str, Label] = field(default_factory=dict)
-    named: NamedSteps | None = None  # A local selection sets this if the condition is ids.
+    named: NamedSteps | None = None  # A selection sets this if the condition is ids.
 
     @property
     def needs_all(self) -> bool:

@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from mmreplay._conditions.criteria import Criterion, NamedSteps, SplitSide
+from mmreplay._engine.live.named_steps import ids_to_name
 from mmreplay._schema.fields import Field
 from mmreplay._schema.semantics import TaskSemantics
-from mmreplay._sharding.cluster import Cluster
+from mmreplay._sharding.cluster import Cluster, split_ids
 from mmreplay._sharding.shard import PartInfo
 from mmreplay._util.trees import Path
 from mmreplay.errors import UnknownTaskError
@@ -92,6 +96,17 @@ class TaskParts:
         """Return the semantics on the first shard that has fields. Only such a shard has found the roles."""
         infos = list(self.infos().values())
         return next((info for info in infos if info.fields), infos[0]).semantics
+
+    def with_named_steps(self, criterion: Criterion) -> Criterion:
+        """Return the criterion, and if it is by ids, with a note of the steps that they mean now."""
+        ids = ids_to_name(criterion)
+        if ids is None or isinstance(criterion, SplitSide):
+            return criterion
+        (shards, local_ids), checksums = split_ids(ids), np.full(len(ids), -1, np.int64)
+        calls = {n: ("checksums", self.name, local_ids[shards == n]) for n in range(self.cluster.count)}
+        for shard, answer in self.cluster.ask(calls).items():
+            checksums[shards == shard] = answer
+        return replace(criterion, named=NamedSteps(self.cluster.own_timeline().number, checksums))
 
     def define(self, fields: dict[Path, Field]) -> dict[Path, Field]:
         """Give the task its fields, unless it has some, and return those that it has now.

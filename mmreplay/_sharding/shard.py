@@ -10,10 +10,11 @@ import numpy as np
 from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
-from mmreplay._conditions.criteria import Criterion
+from mmreplay._conditions.criteria import Criterion, SplitSide
 from mmreplay._engine.durability import task_changes
 from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.named_steps import stored_checksums
 from mmreplay._engine.live.selector import Selector
 from mmreplay._sampling.executor import UNPADDED, seeded_random
 from mmreplay._sampling.reading import read
@@ -242,6 +243,9 @@ class Shard:
     def first_ids(self, name: str, ids: Ids) -> Ids:
         return join_ids(self._number, episode_first_ids(self._buffer[name], ids))
 
+    def checksums(self, name: str, ids: Ids) -> Ids:
+        return handle_of(self._buffer[name]).run_read(stored_checksums, ids)
+
     def read(self, name: str, ids: Ids | None, view: Any, fields: Any) -> Batch:
         """Read the steps with these local ids, or all. The client pads the variable-length values."""
         request = SampleRequest(random_of(self._buffer[str(name)]), view, fields=fields)
@@ -295,13 +299,23 @@ class Shard:
         if task.uid in self._selectors:
             version, selector = self._selectors.pop(task.uid)
             if version != task.version:
-                selector.revise(task.criteria)
+                selector.revise(list(map(self._localise, task.criteria)))
         else:
-            selector = Selector(task.criteria, self._id_offset)
+            selector = Selector(list(map(self._localise, task.criteria)), self._id_offset)
         self._selectors[task.uid] = task.version, selector
         if len(self._selectors) > _MOST_SELECTIONS:
             del self._selectors[next(iter(self._selectors))]
         return selector
+
+    def _localise(self, criterion: Criterion) -> Criterion:
+        """Have a criterion by ids check its steps if there has been a rewind since it was made.
+
+        Its note has the number of the cluster's timeline, which need not be that of the shard's own buffer.
+        """
+        if isinstance(criterion, SplitSide) or criterion.named is None:
+            return criterion
+        is_current = criterion.named.timeline == self._timeline.number
+        return replace(criterion, named=None if is_current else replace(criterion.named, timeline=-1))
 
     def _prepare_for_client(self, batch: Batch, view: View) -> None:
         """Remove the field `RECEIPT` from a batch, and turn its local ids into ids of the sharded task."""

@@ -141,7 +141,7 @@ class ShardedSteps(ShardedSource, Selectable):
 class ShardedSelection(ShardedSteps):
     """Like a `Selection`, but of a sharded task. It is made by `select` and `split`."""
 
-    def __init__(self, task: ShardedSteps, criteria: tuple[Criterion, ...]) -> None:
+    def __init__(self, task: "ShardedTask", criteria: tuple[Criterion, ...]) -> None:
         super().__init__(task._sampler, task._parts)
         self._whole = task
         self._criteria = criteria
@@ -159,7 +159,7 @@ class ShardedSelection(ShardedSteps):
         return hash(self._identity)
 
     def _make_selection(self, criteria: tuple[Criterion, ...]) -> "ShardedSelection":
-        return ShardedSelection(self._whole, criteria)
+        return self._whole._make_selection(criteria)
 
     def _send_own_steps(self) -> None:
         self._whole._send_own_steps()
@@ -278,7 +278,8 @@ class ShardedTask(ShardedSteps, BaseTask):
         return sum(info.count for info in infos), capacity or None
 
     def _make_selection(self, criteria: tuple[Criterion, ...]) -> ShardedSelection:
-        return ShardedSelection(self, criteria)
+        named = self._cluster.in_one_timeline(lambda: tuple(map(self._parts.with_named_steps, criteria)))
+        return ShardedSelection(self, named)
 
     def _known_fields(self) -> dict[Path, Field]:
         return self._parts.fields()

@@ -9,10 +9,14 @@ A step belongs to the timeline in which it was given. If a rewind ends that befo
 dropped without an error, just as it would have been taken back if it had been stored.
 """
 
+# `_ResumableStreams` uses the private methods of its writer.
+# ruff: noqa: SLF001
+
 import math
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
@@ -47,6 +51,25 @@ class _WaitingSteps(NamedTuple):
     rows: dict[Path, Array]
     envs: Ids
     jumps: Array
+
+
+class _ResumableStreams:
+    """A writer as the `WriterRegistry` sees it. These methods are no part of the writer's own interface."""
+
+    def __init__(self, writer: "ShardedWriter") -> None:
+        self._writer = weakref.ref(writer)  # A cycle would keep a writer that was dropped in the registry.
+
+    def last_ids(self) -> Ids:
+        writer = self._writer()
+        return np.empty(0, np.int64) if writer is None else writer._acknowledged_ids()
+
+    def go_on_after_rewind(self, ids: Ids, is_restored: bool) -> None:
+        if writer := self._writer():
+            writer._go_on_after_rewind(ids, is_restored)
+
+    def cut(self) -> None:
+        if writer := self._writer():
+            writer._cut()
 
 
 class ShardedWriter(Closing):
@@ -90,7 +113,10 @@ class ShardedWriter(Closing):
         """The number of the shard that has this writer's streams. It is None until steps are sent."""
         self._timeline = self._cluster.timeline  # The streams and all unsent steps belong to it.
         self._is_restored: bool | None = None  # See `ShardWrite`.
-        self._cluster.writers.add(self, task.name, "task" if is_tasks_own else f"writer({self.num_envs})")
+        self._resumable = _ResumableStreams(self)
+        self._cluster.writers.add(
+            self._resumable, task.name, "task" if is_tasks_own else f"writer({self.num_envs})"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedWriter, (self._task, self.num_envs, self._cutting, self._wanted_shard)
@@ -170,19 +196,19 @@ class ShardedWriter(Closing):
             if not self._closed:
                 self._send(closes=not self._cluster.closed)
                 self._closed = True
-                self._cluster.writers.remove(self)
+                self._cluster.writers.remove(self._resumable)
                 self._raise_loss()
 
-    # Rewinds. The first three methods are for the `WriterRegistry`.
+    # Rewinds. The first three methods are for `_ResumableStreams`.
 
-    def last_ids(self) -> Ids:
+    def _acknowledged_ids(self) -> Ids:
         """Return the id of each stream's last acknowledged step, or -1 if it has none in this timeline."""
         with self._lock:
             if self.shard is None or self._timeline != self._cluster.timeline:
                 return np.full(self.num_envs or 1, -1)
             return join_ids(self.shard, self._last_ids)
 
-    def go_on_after_rewind(self, ids: Ids, is_restored: bool) -> None:
+    def _go_on_after_rewind(self, ids: Ids, is_restored: bool) -> None:
         """Have the next write continue the streams from these steps, where the shard finds that right."""
         shards, local_ids = split_ids(ids)
         shard = int(shards.max())
@@ -194,7 +220,7 @@ class ShardedWriter(Closing):
                 self._begin_streams(shard)
                 self._last_ids, self._is_restored = local_ids, is_restored
 
-    def cut(self) -> None:
+    def _cut(self) -> None:
         """Have every stream's next step begin a new episode."""
         with self._lock:
             self._ended[:] = True

@@ -196,7 +196,7 @@ def test_a_checkpoint_that_a_rewind_cuts_through_is_not_kept(pair):
             eventually(lambda: len(ids_on(pair, 0)) == 2)
             pair.rewind(rewinds.pop())
 
-    with pytest.raises(errors.StorageError, match="another client has rewound"):
+    with pytest.raises(errors.RewoundError, match="another client has rewound"):
         kill_when(other_client(pair), rewind_between_the_shards).checkpoint()
     assert [each for each in pair.checkpoints() if not each.is_undo] == [saved]
 
@@ -252,6 +252,18 @@ def test_other_readers_give_nothing_of_the_abandoned_future(pair, restart):
     late_learner.update_priorities(old, np.where(old["x"] < 100, 1, 0))  # Some mean other steps now.
     assert (xs(odd), xs(longest)) == ([1, 3, 5, 201, 203], list(range(6)))
     assert_frequencies(task.sample(2000, pick=mr.Prioritized())["x"], dict.fromkeys(xs(task), 1))
+
+
+def test_a_selection_by_ids_does_not_take_the_steps_that_get_them_again(pair):
+    task = write(pair.task("a"), 0)
+    pair.checkpoint()
+    ids = write(task, 100).read()["ids"][[0, 3, 6, 9]]
+    steps, episodes = task.select(ids), task.select(episodes=ids).select("x != 2")
+    assert (xs(steps), len(episodes)) == ([0, 3, 100, 103], 11)
+    pair.rewind()
+    write(task, 200)
+    assert (xs(steps), xs(other_client(episodes))) == ([0, 3], [0, 1, 3, 4, 5])
+    assert xs(task.select(ids)) == [0, 3, 200, 203]
 
 
 def test_a_draw_that_a_rewind_cuts_through_begins_again(pair):

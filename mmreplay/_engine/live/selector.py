@@ -196,7 +196,9 @@ class SelectedSteps:
             mask = np.ones(last - first, bool)
             for index, episodes_passed in self._episodes_passed.items():
                 criterion = cast(StepCriterion, self._criteria[index])
-                mask &= without_reissued(log, criterion, np.arange(first, last), criterion.mask(columns))
+                mask &= without_reissued(
+                    log, criterion, np.arange(first, last), criterion.mask(columns), self._id_offset
+                )
                 episodes_passed.add(first_ids[mask])
             steps_passed.assign(first, mask.view(np.uint8))
             self._tested_stop = last
@@ -240,7 +242,9 @@ class SelectedSteps:
             if isinstance(criterion, EpisodeCriterion):
                 left = rows if len(kept) == len(is_flagged) else rows.only(kept)
                 columns = left.columns(labels, self._id_offset)
-                meets = without_reissued(log, criterion, left.first_ids, criterion.mask(columns))
+                meets = without_reissued(
+                    log, criterion, left.first_ids, criterion.mask(columns), self._id_offset
+                )
                 mask = meets != criterion.is_complement
                 if not self._takes_only_ended:
                     is_flagged[kept[~mask]] = True

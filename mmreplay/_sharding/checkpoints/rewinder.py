@@ -22,7 +22,7 @@ from mmreplay._format.checkpoint import CheckpointRecord, HandleState, checked_i
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, parsing, seal, unseal
 from mmreplay._format.names import RUNTIME
 from mmreplay._sharding.timeline import Timeline
-from mmreplay.errors import DamagedError, Error, StorageError
+from mmreplay.errors import DamagedError, Error, RewoundError, StorageError
 
 _DOCUMENT = f"{RUNTIME}/shard-timeline.json"
 
@@ -97,7 +97,7 @@ class ShardRewinder:
         """Hold off any swap. Raise an error if the shard is not in that timeline."""
         with self._lock:
             if self.timeline.number != timeline.number:
-                raise StorageError("another client has rewound the buffer meanwhile; make the call again")
+                raise RewoundError("another client has rewound the buffer meanwhile; make the call again")
             yield
 
     def prepare(self, checkpoint_id: str, backup: BackupLocation | None) -> CheckpointRecord:
