@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from mmreplay._util import system
+from mmreplay._util.retries import polls
 from mmreplay.errors import WaitTimeoutError
 
 
@@ -14,6 +15,7 @@ class Upload:
     def __init__(self, checkpoint_id: str, send: Callable[[], None]) -> None:
         self._checkpoint_id = checkpoint_id
         self._failure: Exception | None = None
+        self._is_over = False
         self._is_reported = False
         self._lineage = system.lineage()
         self._thread = threading.Thread(target=self._run, args=(send,), name="mmreplay-upload", daemon=False)
@@ -26,17 +28,19 @@ class Upload:
             # It is logged too, since the program may end without another call.
             logging.getLogger("mmreplay").error("checkpoint %s was not sent: %s", self._checkpoint_id, error)
             self._failure = error
+        finally:
+            self._is_over = True
 
     @property
     def is_running(self) -> bool:
-        return self._thread.is_alive()
+        return not self._is_over and self._lineage == system.lineage()
 
     def wait(self, timeout: float | None) -> None:
         """Wait for the end, and raise the failure if there was one. In a forked child, do nothing."""
         if self._lineage != system.lineage() or self._thread is threading.current_thread():
             return
-        self._thread.join(timeout)
-        if self._thread.is_alive():
+        # Before Python 3.13, a `join` that Ctrl-C interrupts marks the thread as ended although it runs on.
+        if not any(self._is_over for _ in polls(timeout)):
             raise WaitTimeoutError(
                 f"checkpoint {self._checkpoint_id} is still being sent after {timeout} seconds"
             )

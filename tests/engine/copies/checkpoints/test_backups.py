@@ -1,5 +1,6 @@
 """Checkpoints at a backup: on a new machine, in the background, and for read-only data."""
 
+import signal
 import threading
 
 import pytest
@@ -98,6 +99,23 @@ def test_sending_in_the_background_outlasts_pruning_and_a_rewind(buffer, tmp_pat
     with mr.open(tmp_path / "new") as new:
         assert new.rewind(backup=tmp_path / "backup").files["model"].read_bytes() == b"1"
         assert_holds(new["a"], 0, 10)
+
+
+def test_a_wait_that_ctrl_c_has_interrupted_does_not_count_as_the_end(buffer, tmp_path, gate):
+    saved = buffer.checkpoint(backup=tmp_path / "backup", wait=False)
+    ctrl_c = threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            ctrl_c.start()
+            saved.wait()
+        with pytest.raises(errors.WaitTimeoutError):
+            saved.wait(0.01)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+        gate.set()
+    saved.wait()
+    assert (tmp_path / "backup/newest").exists()
 
 
 @pytest.mark.parametrize("call", ["wait", "checkpoint", "close"])
