@@ -200,7 +200,8 @@ class StreamAppender:
             if log.appender is None:  # The task has no fields yet.
                 if count == 0:
                     return 0
-                self._define_fields(leaves, leading)
+                with suppress(UnknownTaskError):  # The next attempt tells a rewind from a drop.
+                    self._define_fields(leaves, leading)
                 continue
             arrays = conversion.conform(leaves, leading, log.fields, log.name)
             if count == 0:

@@ -5,6 +5,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import ArrayLike
@@ -32,6 +33,8 @@ from mmreplay.errors import ArgumentError, EmptyError, StorageError, UnknownTask
 
 _T = TypeVar("_T")
 _Task = TypeVar("_Task", bound=BaseTask)
+
+_TRIES_FOR_A_TASK = 5  # How often `task` tries to get a task that other processes keep removing.
 
 
 class TaskSpec(NamedTuple):
@@ -149,11 +152,18 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         )
         if spec.fields is not None:
             require_roles_fit(spec.fields, semantics, semantics.given)
+        for _ in range(_TRIES_FOR_A_TASK - 1):
+            with suppress(UnknownTaskError):  # A rewind or a drop has removed the task meanwhile.
+                return self._task_as_specified(spec, fields)
+        return self._task_as_specified(spec, fields)
+
+    def _task_as_specified(self, spec: TaskSpec, fields: Mapping[str, Any] | None) -> _Task:
+        """Create or resume a task, and refuse one that differs. `fields` are as the user wrote them."""
         task, stored_capacity = self._create_or_resume(spec)
         field_conflicts = () if fields is None else describe_differences(fields, flatten(task.fields))
         spec.require(stored_capacity, task._first_and_current_attrs(), field_conflicts)
-        if semantics != TaskSemantics():
-            task._set_semantics(semantics)
+        if spec.semantics != TaskSemantics():
+            task._set_semantics(spec.semantics)
         return task
 
     @abstractmethod

@@ -6,6 +6,9 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._api.base.buffer import TaskSpec
+from mmreplay._api.buffer import Buffer
+from mmreplay._api.handles import TaskHandle
 from mmreplay._engine.copies.checkpoints import integrity, remote, taking
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._format.names import TIMELINE, cursor_name
@@ -113,3 +116,14 @@ def test_a_reader_without_a_live_cursor_outlasts_a_change_of_permissions(buffer,
         changed_ns = timeline.stat().st_ctime_ns
         eventually(lambda: timeline.chmod(0o664) or timeline.stat().st_ctime_ns != changed_ns)
         assert_holds(task, 0, 10)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Buffer, "__getitem__"), (TaskSpec, "require"), (TaskHandle, "change")]
+)
+def test_an_actor_that_starts_beside_a_rewind_gets_its_task(buffer, other, before, owner, name):
+    other.checkpoint()
+    before(owner, name, other.rewind)
+    buffer.task("a", capacity=5, jumps="allow" if name == "require" else None).extend(numbered(0, 3))
+    assert_holds(other["a"], 0, 3)
+    assert other["a"].capacity == 5 and other.checkpoints()[-1].is_undo
