@@ -98,7 +98,7 @@ class ShardedWriter(Closing):
         self._lock = threading.RLock()
         self._waiting: list[_WaitingSteps] = []
         self._waiting_steps = self._waiting_bytes = 0
-        self._fields: dict[Path, Field] = {}  # The fields that the last steps were converted to.
+        self._fields: dict[Path, Field] = {}  # The task's fields in this timeline, once steps are given.
         self._timer: threading.Timer | None = None
         self._unanswered: ShardWrite | None = None
         self._loss: Error | None = None  # The error of a lost write, for the next acknowledging call.
@@ -230,7 +230,7 @@ class ShardedWriter(Closing):
         if timeline != self._timeline:
             self._unanswered, self._waiting, self._waiting_steps, self._waiting_bytes = None, [], 0, 0
             self._ended[:] = False
-            self._timeline, self.shard = timeline, None
+            self._timeline, self.shard, self._fields = timeline, None, {}
 
     def _require_open(self) -> None:
         if self._closed or self._cluster.closed:
@@ -245,7 +245,9 @@ class ShardedWriter(Closing):
         """Check a call's steps, and put a copy of them among the waiting ones."""
         self._require_open()
         leaves, name = flatten(values), self._task.name
-        self._fields = fields = self._cluster.in_one_timeline(self._fields_for, leaves, leading)
+        self._fields = fields = self._fields or self._cluster.in_one_timeline(
+            self._fields_for, leaves, leading
+        )
         rows = conversion.conform(leaves, leading, fields, name)
         rows = {path: array.copy() if mask is None else array[mask] for path, array in rows.items()}
         rows = encode_images(rows, fields)

@@ -164,3 +164,28 @@ def test_a_run_that_keeps_rewinding_keeps_few_undos(buffer):
         buffer.rewind()
     assert [each.is_undo for each in buffer.checkpoints()] == [False, True]
     assert len(ids_on(buffer, 0)) == len(ids_on(buffer, 1)) == 2
+
+
+def test_a_rewind_outlasts_the_lease_of_a_client_that_has_just_heard_from_a_shard(buffer):
+    buffer._cluster.lease_s = 0.5
+    reader = other_client(buffer)["a"]
+    heard = []
+
+    def ask_just_before_the_decision(shard, call):
+        if "rewinder.decide" in call:
+            heard.append((len(reader), reader._timeline()))
+
+    kill_when(other_client(buffer), ask_just_before_the_decision).rewind()
+    assert heard != [(len(OLD), reader._timeline())] and heard[0][0] == len(OLD)
+
+
+def test_a_selection_forgets_the_episodes_that_it_has_chosen(buffer):
+    buffer.rewind()
+    task = buffer["a"]
+    longest = other_client(buffer)["a"].select(episodes=lambda e: e["lengths"] == e["lengths"].max())
+    for lengths in ([4, 1], [1, 4]):  # The tasks look alike from outside.
+        for shard in range(2):
+            with task.writer(shard=shard) as writer:
+                writer.extend(x=[9] * 5, terminals=[each + 1 == n for n in lengths for each in range(n)])
+        assert len(longest) == 8
+        buffer.rewind()
