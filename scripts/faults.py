@@ -1,6 +1,9 @@
 """Try to break mmreplay's promises: by kills, power cuts, failing calls, full disks, damage, and time.
 
-    python scripts/faults.py [--short] [--seed N] [--dir DIRECTORY] [--without PART] [CAMPAIGN ...]
+    python scripts/faults.py [--short] [--seed N] [--dir DIRECTORY] [--only HALF] [--without PART] [CAMPAIGN ...]
+
+Most campaigns have two halves. In "checkpoints" the fault meets a checkpoint or a rewind, and in "steps" any
+other call.
 
 It needs Linux and a C compiler; "power" and "full" need root and mkfs.ext4. The exit status is 1 if a promise
 is broken. The seed fixes the work and the faults, though not how processes interleave.
@@ -20,25 +23,34 @@ import traceback
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+from campaigns.checkpoints import cases, history
 from campaigns import system, updates, workload
 
-from mmreplay._engine.durability import recovery
+from mmreplay._engine.copies.checkpoints import rewinding as checkpoint_rewinding
+from mmreplay._engine.durability import recovery, rewinding, store
+from mmreplay._files import staging
 from mmreplay._fields.mutable import MutableValues
 from mmreplay.errors import StorageWarning
 
-# (short, long); None is every case.
+# The rounds of each half of a campaign, as (short, long). None is every case.
 ROUNDS = {
-    "kills": (60, 10_000),
-    "power": (12, 1000),
-    "failures": (20, None),
-    "outages": (20, 2000),
-    "full": (8, 50),
-    "damage": (48, 5000),
-    "soak": (20, 3600),
+    "kills": {"steps": (60, 10_000), "checkpoints": (12, 5000)},
+    "power": {"steps": (12, 1000), "checkpoints": (6, 1000)},
+    "failures": {"steps": (20, None), "checkpoints": (8, 5000)},
+    "outages": {"steps": (20, 2000), "checkpoints": (8, 2000)},
+    "full": {"steps": (8, 50), "checkpoints": (6, 500)},
+    "damage": {"steps": (48, 5000), "checkpoints": (15, 5000)},
+    "company": {"checkpoints": (8, 2000)},
+    "soak": {"steps": (20, 3600)},
 }
-PARTS = ("sync", "lock", "tail-check", "update-journal", "update-checksums")
+PACKAGES = {"steps": "campaigns", "checkpoints": "campaigns.checkpoints"}
+PARTS = (
+    *("sync", "lock", "tail-check", "update-journal", "update-checksums"),
+    *("checkpoint-sync", "rewind-sync", "rewind-commit", "rewind-recovery", "rewind-notice"),
+)
 NEED_ROOT = ("power", "full")
 # These are imported on first use, which would be anew in each of the many forked processes.
 IMPORTED_AHEAD = ("numpy.ma", "numpy.random", "fsspec", "zstandard", "imagecodecs", "simplejpeg")
@@ -51,6 +63,24 @@ def take_out(part: str | None) -> None:
         updates.forgets_journals = True
     elif part == "update-checksums":
         MutableValues.are_intact = lambda self, differences: np.ones(len(differences), bool)
+    elif part == "checkpoint-sync":
+        staging.sync_tree = lambda path: None
+    elif part == "rewind-sync":
+        finish_buffer = checkpoint_rewinding.finish_buffer
+
+        def finish_without_syncs(*arguments: object) -> None:
+            system.switch("no_sync", 1)
+            finish_buffer(*arguments)
+            system.switch("no_sync", 0)
+
+        checkpoint_rewinding.finish_buffer = finish_without_syncs
+    elif part == "rewind-commit":
+        rewinding.commit = lambda root, logs: None
+    elif part == "rewind-recovery":
+        store.rewinding = SimpleNamespace(finish=lambda root: None, remove_staged=lambda root: None)
+    elif part == "rewind-notice":
+        # The rewind does not find the old cursors, so it neither holds them nor abandons them.
+        rewinding.core = SimpleNamespace(CURSOR_BYTES=1)
     elif part:
         system.switch(f"no_{part}", 1)
 
@@ -62,8 +92,14 @@ def main() -> int:
     parser.add_argument(
         "campaigns", nargs="*", metavar="CAMPAIGN", help=f"{', '.join(ROUNDS)} (default: all)"
     )
-    parser.add_argument("--short", action="store_true", help="a minute's worth")
-    parser.add_argument("--rounds", type=int, help="of each campaign")
+    parser.add_argument("--short", action="store_true", help="a few minutes' worth")
+    parser.add_argument("--rounds", type=int, help="of each half of a campaign")
+    parser.add_argument("--only", choices=PACKAGES, help="one half of each campaign")
+    parser.add_argument(
+        "--every-operation-of",
+        choices=history.CALLS,
+        help="in place of random rounds with checkpoints, in kills, power, failures and outages",
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dir", type=Path, help="where to work (default: /dev/shm, where syncs are fast)")
     parser.add_argument("--without", choices=PARTS, help="to see the campaign fail")
@@ -88,21 +124,24 @@ def main() -> int:
     warnings.simplefilter("error", StorageWarning)
     workload.use_small_chunks()
     take_out(arguments.without)
-    for name in names:
-        rounds, began = arguments.rounds or ROUNDS[name][not arguments.short], time.monotonic()
+    cases.every_operation_of = arguments.every_operation_of
+    for name, half in [(name, half) for name in names for half in ROUNDS[name]]:
+        if arguments.only not in (None, half):
+            continue
+        rounds, began = arguments.rounds or ROUNDS[name][half][not arguments.short], time.monotonic()
         with tempfile.TemporaryDirectory(prefix="mmreplay-faults-", dir=place) as directory:
             try:
-                campaign = importlib.import_module(f"campaigns.{name}")
+                campaign = importlib.import_module(f"{PACKAGES[half]}.{name}")
                 tally = campaign.run(
                     Path(directory).resolve(), rounds, random.Random(f"{name} {arguments.seed}")
                 )
             except system.BrokenPromise:
                 traceback.print_exc()
-                print(f"{name}: A PROMISE IS BROKEN (seed {arguments.seed})")
+                print(f"{name}, {half}: A PROMISE IS BROKEN (seed {arguments.seed})")
                 return 1
         more = "".join(f", {count} {what}" for what, count in tally.items() if what != "rounds")
         print(
-            f"{name}: {tally['rounds']} rounds{more}; no promise broken; {time.monotonic() - began:.0f} s",
+            f"{name}, {half}: {tally['rounds']} rounds{more}; no promise broken; {time.monotonic() - began:.0f} s",
             flush=True,
         )
     return 0

@@ -6,7 +6,7 @@ import os
 import random
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import mmreplay as mr
@@ -19,17 +19,19 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
     for kind, system in itertools.islice(
         itertools.cycle(itertools.product(workload.KINDS, ("tmpfs", "ext4"))), rounds
     ):
-        if system == "tmpfs":
-            source, options = "tmpfs", ("-t", "tmpfs", "-o", "size=24m")
-        else:
-            source, options = make_image(directory / "image", 32), ("-o", "loop")
-        with mounted(source, directory / "mount", *options) as place:
+        with mounted_small(directory, system) as place:
             apart(_scenario, place, kind, random.Random(rng.random()))
         tally["rounds"] += 1
     return tally
 
 
-def _fill(file: Path) -> None:
+def mounted_small(directory: Path, system: str) -> AbstractContextManager[Path]:
+    if system == "tmpfs":
+        return mounted("tmpfs", directory / "mount", "-t", "tmpfs", "-o", "size=24m")
+    return mounted(make_image(directory / "image", 32), directory / "mount", "-o", "loop")
+
+
+def fill(file: Path) -> None:
     with open(file, "ab", buffering=0) as opened:
         for size_bytes in (1 << 20, 4096, 4096):
             with suppress(OSError):
@@ -62,23 +64,23 @@ def _scenario(place: Path, kind: str, rng: random.Random) -> None:
     with mr.open(path) as buffer:
         stream = workload.Stream(task := workload.create(buffer, kind, 60_000), ledger, 1)
         stream.write(rng.randrange(1000, 3000))
-        _fill(place / "filler")
+        fill(place / "filler")
         write_until_full(stream)
         if kind == "prioritized":
             _is_refused(task.update_priorities, range(task.stop), 2)
         require(_is_refused(buffer.snapshot, place / "snapshot"), "a snapshot needs room")
         require(not (place / "snapshot").exists(), "a snapshot is complete or absent")
-        _fill(place / "filler")
+        fill(place / "filler")
         buffer.flush()
         workload.check_buffer(buffer, ledger, ledger.acknowledged, 60_000)
-    _fill(place / "filler")
+    fill(place / "filler")
     with mr.open(path) as buffer:
         stop = workload.check_buffer(buffer, ledger, ledger.acknowledged, 60_000)
         os.remove(place / "room")
         os.sync()
         write_until_full(stream := workload.Stream(task := buffer[workload.TASK], ledger, 2))
         require(task.stop > stop, "writing goes on once there is room")
-        _fill(place / "filler")
+        fill(place / "filler")
         task.clear() if rng.random() < 0.5 else task.resize(100)
         os.remove(place / "filler")
         os.sync()

@@ -61,19 +61,26 @@ def _round(world: World, image: Path, rng: random.Random, number: int) -> tuple[
                 time.sleep(0.0005)
             os.kill(child.pid, signal.SIGSTOP)
         child.wait(or_stopped=True)
-        committed, share = world.ledger.committed, rng.choice((0, 0.3, 0.8, 0.95))
-        for file in sorted(world.path.rglob("*")):
-            # The live cursor is what runs ahead of the data, so it is favoured.
-            if rng.random() < share or (file.name.startswith("cursor") and rng.random() < 0.7):
-                fd = os.open(file, os.O_RDONLY)
-                os.fdatasync(fd)
-                os.close(fd)
-        (directory / "cut").unlink(missing_ok=True)  # As in `make_image`.
-        subprocess.run(["cp", "--sparse=always", image, directory / "cut"], check=True)
-    with mounted(directory / "cut", directory / "after", "-o", "loop") as after:
+        committed, cut = world.ledger.committed, cut_power(image, world.path, rng)
+    with mounted(cut, directory / "after", "-o", "loop") as after:
         apart(_check, World(after, world.kind, world.ledger, world.updates), committed)
         stop, torn = map(int, (after / "outcome").read_text().split())
         return stop < world.ledger.acknowledged, torn > 0
+
+
+def cut_power(image: Path, folder: Path, rng: random.Random) -> Path:
+    """Sync a random part of the files in a folder of the mounted image, and return a copy of the image."""
+    share = rng.choice((0, 0.3, 0.8, 0.95))
+    for file in sorted(folder.rglob("*")):
+        # The live cursor is what runs ahead of the data, so it is favoured.
+        if rng.random() < share or (file.name.startswith("cursor") and rng.random() < 0.7):
+            fd = os.open(file, os.O_RDONLY)
+            os.fdatasync(fd)
+            os.close(fd)
+    cut = image.with_name("cut")
+    cut.unlink(missing_ok=True)  # As in `make_image`.
+    subprocess.run(["cp", "--sparse=always", image, cut], check=True)
+    return cut
 
 
 def _check(world: World, committed: int) -> None:

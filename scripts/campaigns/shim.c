@@ -16,6 +16,7 @@ enum { COUNT, FAIL_ONCE, FAIL_FROM_THEN_ON, KILL, STOP };
 
 char shim_directory[4096];
 long shim_calls, shim_chosen;
+long shim_renames[256], shim_rename_count; /* The numbers of the calls that were the kernel's renames. */
 int shim_action, shim_errno, shim_armed, shim_no_sync, shim_no_lock;
 
 static int is_ours(int fd, const char *path) {
@@ -39,6 +40,13 @@ static int strikes(int fd, const char *path, int takes_space) {
         return 0;
     errno = shim_errno;
     return 1;
+}
+
+static int strikes_rename(int fd, const char *path) {
+    long before = shim_calls;
+    int fails = strikes(fd, path, 1);
+    if (shim_calls != before && shim_rename_count < 256) shim_renames[shim_rename_count++] = shim_calls;
+    return fails;
 }
 
 #define REAL(type, name, parameters) \
@@ -71,11 +79,15 @@ WRAP(int, fallocate64, (int fd, int m, off64_t o, off64_t n), (fd, m, o, n), fd,
 WRAP(int, mkdir, (const char *p, mode_t m), (p, m), AT_FDCWD, p, 1)
 WRAP(int, mkdirat, (int at, const char *p, mode_t m), (at, p, m), at, p, 1)
 WRAP(int, rename, (const char *p, const char *q), (p, q), AT_FDCWD, p, 1)
-WRAP(int, renameat, (int at, const char *p, int to, const char *q), (at, p, to, q), at, p, 1)
 WRAP(int, linkat, (int at, const char *p, int to, const char *q, int f), (at, p, to, q, f), at, p, 1)
 WRAP(int, unlink, (const char *p), (p), AT_FDCWD, p, 0)
 WRAP(int, unlinkat, (int at, const char *p, int f), (at, p, f), at, p, 0)
 WRAP(int, rmdir, (const char *p), (p), AT_FDCWD, p, 0)
+
+int renameat(int at, const char *p, int to, const char *q) {
+    REAL(int, renameat, (int, const char *, int, const char *));
+    return strikes_rename(at, p) ? -1 : real(at, p, to, q);
+}
 
 void *mmap64(void *address, size_t n, int protection, int flags, int fd, off64_t offset) {
     if (fd >= 0 && strikes(fd, 0, 0)) return MAP_FAILED;
@@ -89,7 +101,7 @@ long syscall(long number, ...) {
     va_start(more, number);
     for (int i = 0; i < 6; i++) a[i] = va_arg(more, long);
     va_end(more);
-    if (number == SYS_renameat2 && strikes(AT_FDCWD, (char *)a[1], 1)) return -1;
+    if (number == SYS_renameat2 && strikes_rename(AT_FDCWD, (char *)a[1])) return -1;
     return real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import mmap
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -10,10 +12,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 COUNT, FAIL_ONCE, FAIL_FROM_THEN_ON, KILL, STOP = range(5)
 PATIENCE_S = 60
+_MOST_RESULT_BYTES = 1 << 20
 
 _process = ctypes.CDLL(None)
 
@@ -44,8 +49,8 @@ def switch(name: str, value: int) -> None:
 def arm(directory: Path, action: int, chosen: int = 0, errno: int = 0) -> None:
     """From now on, in this process, act at the `chosen` file operation under the directory."""
     (ctypes.c_char * 4096).in_dll(_process, "shim_directory").value = os.fsencode(directory)
-    ctypes.c_long.in_dll(_process, "shim_calls").value = 0
-    ctypes.c_long.in_dll(_process, "shim_chosen").value = chosen
+    for name, value in {"calls": 0, "rename_count": 0, "chosen": chosen}.items():
+        ctypes.c_long.in_dll(_process, f"shim_{name}").value = value
     for name, value in {"action": action, "errno": errno, "armed": 1}.items():
         switch(name, value)
 
@@ -54,6 +59,12 @@ def disarm() -> int:
     """Returns the number of operations since `arm`."""
     switch("armed", 0)
     return ctypes.c_long.in_dll(_process, "shim_calls").value
+
+
+def renames() -> list[int]:
+    """Return the numbers of the operations since `arm` in which the kernel has renamed a file."""
+    count = ctypes.c_long.in_dll(_process, "shim_rename_count").value
+    return list((ctypes.c_long * count).in_dll(_process, "shim_renames"))
 
 
 class Child:
@@ -86,6 +97,9 @@ class Child:
                 time.sleep(0.001)
         require(self.status in (0, -signal.SIGKILL), f"{self.name} ended with status {self.status}")
 
+    def has_ended(self) -> bool:
+        return bool(os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
     def kill(self) -> None:
         if self.status is None:
             os.kill(self.pid, signal.SIGKILL)
@@ -100,11 +114,17 @@ class Child:
             self.wait()
 
 
-def apart(function: Callable[..., object], *arguments: object) -> None:
-    """In a process of its own, so that a signal or a hang is seen."""
-    with Child(function, *arguments) as child:
+def apart(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the function in a process of its own, so that a signal or a hang is seen, and return its result."""
+
+    @wraps(function)
+    def call() -> None:
+        result.write(pickle.dumps(function(*arguments)))
+
+    with mmap.mmap(-1, _MOST_RESULT_BYTES) as result, Child(call) as child:
         child.wait()
         require(child.status == 0, f"{child.name} was killed")
+        return pickle.load(result)
 
 
 def make_image(image: Path, megabytes: int) -> Path:

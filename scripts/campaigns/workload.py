@@ -137,9 +137,9 @@ class Ledger:
 
 
 class Stream:
-    """One writer. Each needs a number of its own."""
+    """One writer. Each needs a number of its own. It has no ledger where ids may be given out again."""
 
-    def __init__(self, task: mr.Task, ledger: Ledger, number: int, has_own_writer: bool = False) -> None:
+    def __init__(self, task: mr.Task, ledger: Ledger | None, number: int, has_own_writer: bool = False) -> None:
         self.task, self.ledger, self.number, self.count = task, ledger, number, 1
         self._writer = task.writer() if has_own_writer else task
 
@@ -153,7 +153,8 @@ class Stream:
         else:
             ids = self._writer.extend(rows)
         self.count, self.last_id = self.count + count, int(ids[-1])
-        self.ledger.acknowledge(ids, self.number, counts)
+        if self.ledger:
+            self.ledger.acknowledge(ids, self.number, counts)
 
 
 def take_notes(task: mr.Task, stream: Stream, consumer: Consumer) -> None:

@@ -1,0 +1,57 @@
+"""A file system that has room for only a part of the call. The outcome is checked while it is still full."""
+
+import errno
+import itertools
+import os
+import random
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+from campaigns.checkpoints import promises
+from campaigns.checkpoints.cases import kinds_and_calls
+from campaigns.checkpoints.failures import attempt
+from campaigns.checkpoints.history import Round, make_original
+from campaigns.full import fill, mounted_small
+from campaigns.system import apart
+
+_MOST_ROOM_BYTES = 3 << 19  # Most calls need less than this.
+
+
+def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
+    tally: Counter[str] = Counter()
+    original = cache(lambda kind: make_original(directory, kind))
+    for kind, call in itertools.islice(kinds_and_calls(rng), rounds):
+        system, room_bytes = rng.choice(("tmpfs", "ext4")), rng.randrange(_MOST_ROOM_BYTES)
+        with mounted_small(directory, system) as place:
+            try:
+                has_happened = apart(_scenario, original(kind).copy_to(place / "world", call), room_bytes)
+            except Exception as error:
+                error.add_note(f"kind, call, file system, room: {kind}, {call}, {system}, {room_bytes}")
+                raise
+        tally.update({"rounds": 1, "in which the call happened": int(has_happened)})
+    return tally
+
+
+def _scenario(round: Round, room_bytes: int) -> bool:
+    buffer, call = round.prepare_call()
+    room, filler = round.directory.with_name("room"), round.directory.with_name("filler")
+    room.write_bytes(bytes(room_bytes))
+    fill(filler)
+    room.unlink()
+    _sync(filler)
+    attempt(call, errno.ENOSPC)
+    fill(filler)
+    has_happened = promises.check_outcome(round)
+    os.truncate(filler, 0)
+    _sync(filler)
+    promises.check_every_checkpoint(round, buffer)
+    buffer.close()
+    return has_happened
+
+
+def _sync(file: Path) -> None:
+    """Commit ext4's journal, which it does before it gives out the blocks that were freed."""
+    with open(file, "ab") as opened:
+        os.utime(file)
+        os.fsync(opened.fileno())
