@@ -173,9 +173,9 @@ class TaskHandle:
         old = self.last_log
         log = self._find_log(store, open_log, old.id, old.timeline)
         if log.timeline != old.timeline:
-            self._abandoned = range(
-                old.cursor.abandoned_from or 0, max(old.bounds()[1], self._abandoned.stop)
-            )
+            # The old cursor knows only of the first rewind. A second may have gone back further.
+            first = old.cursor.abandoned_from if log.timeline == old.timeline + 1 else 0
+            self._abandoned = range(first or 0, max(old.bounds()[1], self._abandoned.stop))
         self.last_log = log
         return log
 

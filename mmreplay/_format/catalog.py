@@ -28,7 +28,7 @@ class Rewinding(NamedTuple):
         checkpoint: The id of the checkpoint that the buffer now equals.
         undo: The id of the checkpoint that the old tasks become, or None if they are deleted.
         timeline: The number of the timeline that begins with this rewind.
-        old_tasks: For each task from before: its name, its id, and its `stop` in the checkpoint or else 0.
+        old_tasks: For each task from before: its name, its id, and the first id that now means another step.
     """
 
     checkpoint: str

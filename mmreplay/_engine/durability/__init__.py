@@ -9,6 +9,7 @@
 | `metadata_writer.py` | Changing a task's labels, consumer offsets and attrs, and making them durable. |
 | `task_changes.py` | Creating and dropping tasks, and changing their fields and settings. |
 | `rewinding.py` | Putting other tasks in the place of all of a buffer's, in one step. |
+| `divergence.py` | Finding the first id that means another step after a rewind. |
 
 **Commits.** A commit syncs the rows, then the arrays' shapes, then the record. Only then does it delete
 evicted chunks. The background thread commits all tasks that are due stage by stage, and each stage is one

@@ -14,11 +14,12 @@ directories become the undo as they are. So that costs no copying, and works eve
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from errno import EXDEV
 
 from mmreplay._engine.durability.commit import commit
+from mmreplay._engine.durability.divergence import first_changed_id
 from mmreplay._engine.durability.metadata_writer import legacy_entry_files
 from mmreplay._engine.durability.task_changes import remove_orphan
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -54,6 +55,12 @@ def swap_in(
     for name in catalog.task_ids.keys() - old.task_ids.keys():
         remove_orphan(root, old, name)
     remove_staged(root)
+    with closing(BufferDirectory(staged, "r")) as new:
+        old_tasks = [
+            (name, task_id, min(stop, first_changed_id(root, new, name)))
+            for name, task_id, stop in rewinding.old_tasks
+        ]
+    rewinding = rewinding._replace(old_tasks=old_tasks)
     with _holding_off_writers(root) as cursors:
         documents = describe_undo(_commit_old_tasks(root, cursors))
         folders = [_STAGED, _OLD, f"{_OLD}/{CHECKPOINT}"]

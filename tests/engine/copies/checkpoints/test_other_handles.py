@@ -100,6 +100,27 @@ def test_a_consumer_goes_back_to_its_acknowledged_place(buffer, other):
         assert again.position == 3
 
 
+@pytest.mark.parametrize("goes_back_twice", [False, True])
+def test_a_late_update_skips_the_steps_of_another_future(buffer, other, goes_back_twice):
+    task = buffer.task("a", fields={"x": mr.Field((), "int64"), "y": mr.Field((), "int64", mutable=True)})
+    task.extend(x=[1, 2], y=[0, 0])
+    first = buffer.checkpoint()
+    task.extend(x=[3, 4], y=[0, 0])
+    second = buffer.checkpoint()
+    if not goes_back_twice:
+        buffer.rewind(first)
+        task.extend(x=[5, 6], y=[0, 0])
+        buffer.flush()
+    theirs = other["a"]
+    ids = theirs.read([1, 2, 3])["ids"]
+    buffer.rewind(second)
+    if goes_back_twice:
+        buffer.rewind(first)
+        task.extend(x=[5, 6], y=[0, 0])
+    theirs.update(ids, y=[7, 7, 7])
+    assert task.read()["y"].tolist() == [0, 0 if goes_back_twice else 7, 0, 0]
+
+
 def test_late_updates_skip_the_abandoned_steps(buffer, other):
     task = buffer.task(
         "a", fields={"x": mr.Field((), "int64", mutable=True), "terminals": mr.Field((), "bool")}
