@@ -26,13 +26,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from campaigns.checkpoints import cases, history
 from campaigns import system, updates, workload
+from campaigns.checkpoints import cases, history
 
 from mmreplay._engine.copies.checkpoints import rewinding as checkpoint_rewinding
 from mmreplay._engine.durability import recovery, rewinding, store
-from mmreplay._files import staging
 from mmreplay._fields.mutable import MutableValues
+from mmreplay._files import staging
 from mmreplay.errors import StorageWarning
 
 # The rounds of each half of a campaign, as (short, long). None is every case.

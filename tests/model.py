@@ -48,6 +48,7 @@ class Model:
         self.steps = []
         self.start = 0
         self.streams = []
+        self.acknowledged = 0  # A consumer's stored offset.
 
     @property
     def stop(self):
@@ -79,6 +80,15 @@ class Model:
 
     def clear(self):
         self.start = self.stop
+
+    def cut_streams(self):
+        for stream in self.streams:
+            stream.alive = False
+
+    def can_resume(self, stream, with_open_episode):
+        """Whether a writer can go on with a stream after a rewind. The stream's last step must be stored."""
+        is_stored = bool(stream.episodes) and stream.episodes[-1].ids[-1] >= self.start
+        return is_stored and (with_open_episode or stream.open_episode is None)
 
     def whole_episodes(self):
         episodes = (episode for stream in self.streams for episode in stream.episodes)

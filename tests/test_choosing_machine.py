@@ -32,8 +32,6 @@ def longest_two(table):
 
 
 class Machine(test_machine.Machine):
-    acknowledged = 0
-
     def attach(self):
         super().attach()
         reader, odd = self.reader, lambda steps: steps["actions"] % 2 == 1
@@ -48,7 +46,11 @@ class Machine(test_machine.Machine):
             "longest of the odd in train": reader.split(0.5)[0].select(odd).select(episodes=longest_two),
             "of high return": self.task.select(episodes=lambda table: table["returns"] > 6),
         }
-        self.consumer, self.place = self.task.consumer("learner"), self.acknowledged
+        self.consumer, self.place = self.task.consumer("learner"), self.model.acknowledged
+
+    def go_back(self, id, handle, continues):
+        super().go_back(id, handle, continues)
+        self.place = self.model.acknowledged
 
     def expected(self, name):
         """(the ids, those of them and their episodes' other steps)."""
@@ -96,7 +98,7 @@ class Machine(test_machine.Machine):
             self.place = waiting[n - 1] + 1 if n else self.place
         if acknowledge:
             self.consumer.ack()
-            self.acknowledged = self.place
+            self.model.acknowledged = self.place
 
     @rule(view=views, data=st.data())
     def view(self, view, data):

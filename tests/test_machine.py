@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import ClassVar
 
@@ -11,7 +12,14 @@ import pytest
 import zarr
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import mmreplay as mr
 from mmreplay._util.trees import flatten, nest
@@ -29,19 +37,35 @@ FIELDS = {
     "terminals": mr.Field((), "bool"),
     "truncations": mr.Field((), "bool"),
 }
-ENVS = 3
+ENVS, KEEP = 3, 3
 
 capacities = st.none() | st.integers(1, 60)
 endings = st.sampled_from([None] * 7 + ["terminals", "truncations", "jump"])
-streams = st.integers(0, 2)
+stream_numbers = st.integers(0, 2)
+handles = st.integers(0, 1)
+continuings = st.sampled_from([True, None, False])
 masks = st.lists(st.booleans(), min_size=ENVS, max_size=ENVS)
 
 
+def is_undo(id):
+    return id.endswith("-undo")
+
+
+def kept(ids):
+    """Those with fewer than `KEEP` later ones. An undo counts only against another undo."""
+    return [id for id in ids if sum(each > id and is_undo(id) >= is_undo(each) for each in ids) < KEEP]
+
+
 class Machine(RuleBasedStateMachine):
-    """Two handles write one task, through three single streams and a vector of three."""
+    """Two handles write one task, through three single streams and a vector of three.
+
+    `places` has each handle's streams by the kind of writer, which is how a rewind hands them out. The second
+    handle never writes through its task, and the first has no vector, so it only keeps such a place for later.
+    """
 
     fields = FIELDS
     extra = mr.Field(2, "int32", default=7, mutable=True)
+    checks_resumed_episodes = True
 
     def __init__(self):
         super().__init__()
@@ -49,6 +73,12 @@ class Machine(RuleBasedStateMachine):
         self.path = f"{self.directory}/replay.zarr"
         self.buffers = []
         self.made = 0
+        self.backup = f"{self.directory}/backup"
+        self.saved, self.local, self.remote = (
+            {},
+            [],
+            [],
+        )  # Each checkpoint's moment, and the ids in each place.
 
     @initialize(
         capacity=capacities, ends=st.sampled_from([None, "all"]), jumps=st.sampled_from(["cut", "allow"])
@@ -63,9 +93,24 @@ class Machine(RuleBasedStateMachine):
         self.buffers = [mr.open(self.path, mode, seed=0) for mode in ("a", "r+", "r")]
         self.task, other, self.reader = (buffer["task"] for buffer in self.buffers)
         self.writers = [self.task, self.task.writer(), other.writer()]
-        self.streams = [self.model.stream() for _ in self.writers]
         self.vector = other.writer(ENVS)
-        self.vector_streams = [self.model.stream() for _ in range(ENVS)]
+        self.begin_streams()
+
+    def begin_streams(self):
+        self.model.cut_streams()
+        sizes = {"task": 1, "single": 1, "vector": ENVS}
+        self.places = [
+            {kind: [self.model.stream() for _ in range(size)] for kind, size in sizes.items()}
+            for _ in range(2)
+        ]
+
+    @property
+    def streams(self):
+        return self.places[0]["task"] + self.places[0]["single"] + self.places[1]["single"]
+
+    @property
+    def vector_streams(self):
+        return self.places[1]["vector"]
 
     def teardown(self):
         for buffer in self.buffers:
@@ -87,12 +132,12 @@ class Machine(RuleBasedStateMachine):
             **({"extra": [n, n]} if "extra" in self.fields else {}),
         }
 
-    @rule(stream=streams, ending=endings)
+    @rule(stream=stream_numbers, ending=endings)
     def add(self, stream, ending):
         step = self.step(ending, self.streams[stream])
         assert self.writers[stream].add(step) == self.model.add(self.streams[stream], step)
 
-    @rule(stream=streams, some=st.lists(endings, max_size=25))
+    @rule(stream=stream_numbers, some=st.lists(endings, max_size=25))
     def extend(self, stream, some):
         steps = [self.step(ending, self.streams[stream]) for ending in some]
         ids = self.writers[stream].extend(stacked(steps, self.fields))
@@ -121,12 +166,12 @@ class Machine(RuleBasedStateMachine):
         ids = self.vector.extend(nest((p, a.reshape(len(some), ENVS, *a.shape[1:])) for p, a in flat.items()))
         assert ids.ravel().tolist() == [self.model.add(stream, step) for stream, step in pairs]
 
-    @rule(stream=streams)
+    @rule(stream=stream_numbers)
     def refused_step(self, stream):
         with pytest.raises(mr.errors.ArgumentError):
             self.writers[stream].add({**self.step(None, replace(self.streams[stream])), "actions": 0.5})
 
-    @rule(stream=streams)
+    @rule(stream=stream_numbers)
     def end_episode(self, stream):
         self.writers[stream].end_episode()
         self.model.end_episode(self.streams[stream])
@@ -141,7 +186,7 @@ class Machine(RuleBasedStateMachine):
     def replace_writer(self):
         self.writers[1].close()
         self.streams[1].alive = False
-        self.writers[1], self.streams[1] = self.task.writer(), self.model.stream()
+        self.writers[1], self.places[0]["single"] = self.task.writer(), [self.model.stream()]
 
     @rule(capacity=capacities)
     def resize(self, capacity):
@@ -154,7 +199,7 @@ class Machine(RuleBasedStateMachine):
             self.task.clear()
             self.model.clear()
 
-    @rule(data=st.data(), handle=st.integers(0, 1))
+    @rule(data=st.data(), handle=handles)
     def update(self, data, handle):
         """Updates some of the mutable fields. Of an id that is given twice, the last row counts."""
         ids = data.draw(st.lists(st.integers(-1, self.model.stop - 1), max_size=5))
@@ -213,9 +258,64 @@ class Machine(RuleBasedStateMachine):
             self.path = moved
         for buffer in self.buffers:
             buffer.close()
-        for stream in self.model.streams:
-            stream.alive = False
         self.attach()
+
+    def moment(self, handle):
+        priorities = None if self.task.alpha is None else self.task.priorities(self.stored_ids()).tolist()
+        return *deepcopy((self.model, self.places[handle])), self.fields, priorities
+
+    def stored_ids(self):
+        return np.arange(self.model.start, self.model.stop)
+
+    @rule(handle=handles, is_sent=st.booleans())
+    def checkpoint(self, handle, is_sent):
+        taken = self.buffers[handle].checkpoint(keep=KEEP, backup=self.backup if is_sent else None)
+        assert taken.stop == {"task": self.model.stop}
+        self.saved[taken.id] = self.moment(handle)
+        self.local = kept([*self.local, taken.id])
+        self.remote = kept([*self.remote, taken.id]) if is_sent else self.remote
+        assert [each.id for each in self.buffers[2].checkpoints()] == self.local
+
+    @precondition(lambda self: self.local)
+    @rule(data=st.data(), handle=handles, continues=continuings)
+    def rewind(self, data, handle, continues):
+        ids = sorted({*self.local, *self.remote})
+        id, left = ids[data.draw(st.integers(0, len(ids) - 1))], self.moment(handle)
+        self.go_back(id, handle, continues)
+        undo = self.buffers[2].checkpoints()[-1]
+        assert undo.is_undo and undo.stop == {"task": left[0].stop}
+        self.saved[undo.id] = left
+        ids = sorted({*self.local, id, undo.id})
+        self.local = [each for each in ids if each in kept(ids) or each == id or not is_undo(each)]
+        assert [each.id for each in self.buffers[2].checkpoints()] == self.local
+
+    @precondition(lambda self: self.remote)
+    @rule(data=st.data(), handle=handles, continues=continuings)
+    def lose_the_disk(self, data, handle, continues):
+        """All three handles have the new directory open before one of them fetches a checkpoint."""
+        for buffer in self.buffers:
+            buffer.close()
+        shutil.rmtree(self.path)
+        with mr.open(self.path, "x") as buffer:
+            buffer.task("task", fields=self.fields)
+        self.attach()
+        self.local = [self.remote[data.draw(st.integers(0, len(self.remote) - 1))]]
+        self.go_back(self.local[0], handle, continues)
+
+    def go_back(self, id, handle, continues):
+        assert self.buffers[handle].rewind(id, backup=self.backup, continue_episodes=continues).id == id
+        self.model, saved_places = deepcopy(self.saved[id][:2])
+        self.fields, priorities = self.saved[id][2:]
+        self.begin_streams()
+        notices_jumps = self.model.cuts_at_jumps and self.checks_resumed_episodes
+        for kind, streams in saved_places.items() if continues is not False else ():
+            for env, stream in enumerate(streams):
+                is_kept_for_later = (handle, kind) == (0, "vector")
+                if is_kept_for_later or self.model.can_resume(stream, continues or notices_jumps):
+                    self.places[handle][kind][env], stream.alive = stream, not is_kept_for_later
+        # A handle takes the ids in its first call after another's rewind for ids from before it.
+        assert self.buffers[1 - handle]["task"].stop == self.model.stop
+        assert self.moment(handle)[3] == priorities
 
     @contextmanager
     def unless_most_steps_jump(self):
@@ -268,6 +368,7 @@ class PackedMachine(Machine):
 class AgentsMachine(Machine):
     """Two agents with a flag each, of which one is often done long before the other."""
 
+    checks_resumed_episodes = False
     fields: ClassVar = FIELDS | {
         name: dict.fromkeys("ab", FIELDS[name]) for name in ("terminals", "truncations")
     }

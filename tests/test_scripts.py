@@ -68,7 +68,9 @@ def campaign(*arguments):
     )
 
 
-@pytest.mark.parametrize("name", ["kills", "power", "failures", "outages", "full", "damage", "soak"])
+@pytest.mark.parametrize(
+    "name", ["kills", "power", "failures", "outages", "full", "damage", "company", "soak"]
+)
 def test_no_fault_breaks_a_promise(name):
     result = campaign(name)
     assert result.returncode == 0 and "no promise broken" in result.stdout, result.stdout + result.stderr

@@ -139,7 +139,9 @@ class Ledger:
 class Stream:
     """One writer. Each needs a number of its own. It has no ledger where ids may be given out again."""
 
-    def __init__(self, task: mr.Task, ledger: Ledger | None, number: int, has_own_writer: bool = False) -> None:
+    def __init__(
+        self, task: mr.Task, ledger: Ledger | None, number: int, has_own_writer: bool = False
+    ) -> None:
         self.task, self.ledger, self.number, self.count = task, ledger, number, 1
         self._writer = task.writer() if has_own_writer else task
 

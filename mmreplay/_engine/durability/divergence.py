@@ -36,7 +36,9 @@ def _compare(old_files: core.Directory, old: TaskRecord, new_files: core.Directo
         contents = [files.read(name, links.chunk_bytes) or b"" for files in (old_files, new_files)]
         if any(len(content) != links.chunk_bytes for content in contents):
             return 0
-        old_rows, new_rows = (np.frombuffer(each, np.uint8).reshape(links.chunk_rows, -1) for each in contents)
+        old_rows, new_rows = (
+            np.frombuffer(each, np.uint8).reshape(links.chunk_rows, -1) for each in contents
+        )
         ids = first + np.flatnonzero((old_rows != new_rows).any(axis=1))
         ids = ids[(ids >= start) & (ids < stop)]
         if len(ids):

@@ -108,7 +108,9 @@ def _compare(begins: list[Steps], ends: list[Steps], written: list, read: list) 
     held = [begin | end for begin, end in zip(begins, ends, strict=True)]
     starts = [min(end)[0] for end in ends]
     for begin, end, start in zip(begins, ends, starts, strict=True):
-        require({step for step in begin if step[0] >= start} <= end, "a timeline keeps its checkpoint's steps")
+        require(
+            {step for step in begin if step[0] >= start} <= end, "a timeline keeps its checkpoint's steps"
+        )
     for first, last, steps in written:
         timelines = range(first, min(last + 1, len(ends)))
         for step in steps:

@@ -33,7 +33,9 @@ def attempt(call: Callable[[], None], code: int) -> None:
     try:
         call()
     except mr.Error as error:
-        require(isinstance(error, OSError) and error.errno == code, f"the failure is told as it is: {error!r}")
+        require(
+            isinstance(error, OSError) and error.errno == code, f"the failure is told as it is: {error!r}"
+        )
 
 
 def _scenario(round: Round, action: int, chosen: int, code: int) -> bool:

@@ -23,7 +23,9 @@ CHECKPOINT_CALLS = ("first-checkpoint", "checkpoint", "checkpoint-and-send")
 CALLS = (*CHECKPOINT_CALLS, "rewind", "undo", "fetch")
 _UNCOMMITTED_STEPS = 10
 _MEMORY = mr.Field(32, "int64", default=0, mutable=True)
-_CHUNK_BYTES = 8192  # The wide fields then have two or three chunks. More would only repeat the same operations.
+_CHUNK_BYTES = (
+    8192  # The wide fields then have two or three chunks. More would only repeat the same operations.
+)
 
 State = dict[tuple[str, str], object]
 """All that a buffer holds, by the task's name and the part. An array is there as its digest."""
