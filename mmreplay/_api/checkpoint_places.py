@@ -17,7 +17,7 @@ from mmreplay._engine.durability.store import BufferStore
 from mmreplay._format.checkpoint import CheckpointRecord, is_undo
 from mmreplay._util.classes import Closing
 from mmreplay._util.urls import checked_url
-from mmreplay.errors import ArgumentTypeError, DamagedError, NotFoundError
+from mmreplay.errors import ArgumentTypeError, DamagedError, NotFoundError, StorageError
 
 
 class BackupLocation:
@@ -55,7 +55,7 @@ def _locate_files(record: CheckpointRecord, path: str | None, backup: BackupLoca
     if path is not None:
         try:
             require_files_intact(path, record)
-        except (DamagedError, NotFoundError):
+        except StorageError:
             if backup is None:
                 raise
         else:
@@ -149,7 +149,7 @@ class CheckpointPlaces(Closing):
         """Make sure that the buffer's directory has the checkpoint intact, by fetching it if need be."""
         path = self._store.root.checkpoint_path(record.id)
         if record.id in self._local:
-            with suppress(*((DamagedError, NotFoundError) if record.id in self._remote else ())):
+            with suppress(*((StorageError,) if record.id in self._remote else ())):
                 folder.read_record(path, record.id)
                 require_intact(path, record)
                 return

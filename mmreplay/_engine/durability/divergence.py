@@ -16,7 +16,7 @@ from mmreplay.errors import Error
 
 
 def first_changed_id(root: BufferDirectory, staged: BufferDirectory, name: str) -> int:
-    """Compare the index of the buffer's task with that of the staged one. Return 0 if either is unreadable."""
+    """Compare the index of the buffer's task with that of the staged one. Return 0 if one is unreadable."""
     try:
         old, new = (each.record(name, each.task_id(name)) for each in (root, staged))
         return _compare(root.directory, old, staged.directory, new)

@@ -96,7 +96,7 @@ def verify_checkpoints(root: BufferDirectory, is_buffer_intact: bool) -> list[Da
         path = root.checkpoint_path(checkpoint_id)
         flaws = find_all_flaws(path, checkpoint_id, root if is_buffer_intact else None)
         if os.path.isdir(path):  # Otherwise it was pruned meanwhile.
-            for task, problem, file, steps in flaws:
+            for task, problem, file, steps, _ in flaws:
                 findings.append(
                     Damage(task, problem, (f"{CHECKPOINTS}/{checkpoint_id}/{file}",), steps, checkpoint_id)
                 )

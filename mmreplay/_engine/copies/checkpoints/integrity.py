@@ -12,6 +12,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from errno import EISDIR, ENOENT, ENOTDIR
 from functools import cache
 from typing import NamedTuple
 
@@ -41,12 +42,24 @@ _IsSuspect = Callable[[TaskRecord, ArraySpec, int], bool]
 
 
 class Flaw(NamedTuple):
-    """One finding in a checkpoint. `task` is empty if the file belongs to none."""
+    """One finding in a checkpoint. `task` is empty if the file belongs to none.
+
+    It has an `errno` if the system has failed to read the file, which may well be intact.
+    """
 
     task: str
     problem: str
     file: str
     steps: range = range(0)
+    errno: int | None = None
+
+
+def _flaw_for(error: Exception, flaw: Flaw) -> Flaw:
+    """Return the flaw that an error in reading a file stands for. It is the given one, if that is damage."""
+    code = error.errno if isinstance(error, OSError) and not isinstance(error, DamagedError) else None
+    if code is None or code in (ENOENT, ENOTDIR, EISDIR):
+        return flaw
+    return flaw._replace(problem=f"unreadable ({os.strerror(code)})", errno=code)
 
 
 # Stamps
@@ -109,7 +122,13 @@ def _raise_first(path: str, record: CheckpointRecord, flaws: Iterator[Flaw]) -> 
         raise
     if flaw is not None:
         require_present(path)
-        task, problem, file, _ = flaw
+        task, problem, file, _, errno = flaw
+        if errno is not None:
+            raise StorageError(
+                errno,
+                f"{os.strerror(errno)}: {os.path.join(path, file)}. Nothing was changed, and checkpoint "
+                f"{record.id} may be intact",
+            )
         where = f" in task {task!r}" if task else ""
         raise DamagedError(
             f"checkpoint {record.id} is damaged{where}: {problem}: {os.path.join(path, file)}. Nothing was "
@@ -121,17 +140,19 @@ def find_all_flaws(path: str, checkpoint_id: str, checked: BufferDirectory | Non
     """Read a whole checkpoint. The chunks that it shares with the intact buffer `checked` are skipped."""
     try:
         record = read_record(path, checkpoint_id)
-    except Error:
-        return [Flaw("", _ALTERED, record_name(checkpoint_id))]
+    except Error as error:
+        return [_flaw_for(error, Flaw("", _ALTERED, record_name(checkpoint_id)))]
     return list(_flaws(path, record, checked, is_quick=False))
 
 
 def _flaws_in_user_files(path: str, record: CheckpointRecord) -> Iterator[Flaw]:
     for name, content in record.files.contents.items():
-        with suppress(OSError):
-            if size_and_crc(os.path.join(path, USER_FILES, name)) == content:
-                continue
-        yield Flaw("", _ALTERED, f"{USER_FILES}/{name}")
+        flaw = Flaw("", _ALTERED, f"{USER_FILES}/{name}")
+        try:
+            if size_and_crc(os.path.join(path, USER_FILES, name)) != content:
+                yield flaw
+        except OSError as error:
+            yield _flaw_for(error, flaw)
 
 
 def _flaws(
@@ -140,15 +161,15 @@ def _flaws(
     yield from _flaws_in_user_files(path, record)
     try:
         root = BufferDirectory(path, "r")
-    except Error:
-        yield Flaw("", _ALTERED, ZARR_JSON)
+    except Error as error:
+        yield _flaw_for(error, Flaw("", _ALTERED, ZARR_JSON))
         return
     with closing(root):
         try:
             stamps = {} if is_undo(record.id) else read_stamps(root.directory)
-        except StorageError:
+        except StorageError as error:
             stamps = {}
-            yield Flaw("", _ALTERED, STAMPS)
+            yield _flaw_for(error, Flaw("", _ALTERED, STAMPS))
 
         @cache  # Decoding a record for each chunk would take longer than all the rest.
         def start_in_checked(name: str, task_id: int) -> int:
@@ -169,8 +190,8 @@ def _flaws(
         for name, task_id in task_ids.items():
             try:
                 task = root.record(name, task_id)
-            except StorageError:
-                yield Flaw(name, _ALTERED, task_record_name(name))
+            except StorageError as error:
+                yield _flaw_for(error, Flaw(name, _ALTERED, task_record_name(name)))
             else:
                 yield from _flaws_in_task(root, task, stamps, is_suspect, _NEWEST_BYTES // len(task_ids))
 
@@ -188,8 +209,8 @@ def _flaws_in_task(
     for reader in log.metadata_in_use():
         try:
             reader.now()
-        except StorageError:
-            yield Flaw(task.name, _ALTERED, reader.file_name)
+        except StorageError as error:
+            yield _flaw_for(error, Flaw(task.name, _ALTERED, reader.file_name))
     if task.layout is None or start == stop:
         return
     # The ranges of steps to check, for the immutable and the mutable fields.
@@ -233,7 +254,8 @@ def _altered_steps(
         for first, last in log.blocks(max(start, position), stop):
             try:
                 runs = true_runs(~check(first, last), first)
-            except StorageError:
-                runs = [(first, last)]
-            yield from (Flaw(log.name, problem, folder, range(*run)) for run in runs)
+            except StorageError as error:
+                yield _flaw_for(error, Flaw(log.name, problem, folder, range(first, last)))
+            else:
+                yield from (Flaw(log.name, problem, folder, range(*run)) for run in runs)
         position = max(position, stop)
