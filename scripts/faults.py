@@ -1,6 +1,6 @@
 """Try to break mmreplay's promises: by kills, power cuts, failing calls, full disks, damage, and time.
 
-    python scripts/faults.py [--short] [--seed N] [--dir DIRECTORY] [--only HALF] [--without PART] [CAMPAIGN ...]
+    python scripts/faults.py [--short] [--seed N] [--dir DIR] [--only HALF] [--without PART] [CAMPAIGN ...]
 
 Most campaigns have two halves. In "checkpoints" the fault meets a checkpoint or a rewind, and in "steps" any
 other call.
@@ -11,6 +11,7 @@ is broken. The seed fixes the work and the faults, though not how processes inte
 
 import argparse
 import importlib
+import itertools
 import logging
 import os
 import random
@@ -125,8 +126,8 @@ def main() -> int:
     workload.use_small_chunks()
     take_out(arguments.without)
     cases.every_operation_of = arguments.every_operation_of
-    for name, half in [(name, half) for name in names for half in ROUNDS[name]]:
-        if arguments.only not in (None, half):
+    for name, half in itertools.product(names, PACKAGES):
+        if half not in ROUNDS[name] or arguments.only not in (None, half):
             continue
         rounds, began = arguments.rounds or ROUNDS[name][half][not arguments.short], time.monotonic()
         with tempfile.TemporaryDirectory(prefix="mmreplay-faults-", dir=place) as directory:
@@ -140,9 +141,9 @@ def main() -> int:
                 print(f"{name}, {half}: A PROMISE IS BROKEN (seed {arguments.seed})")
                 return 1
         more = "".join(f", {count} {what}" for what, count in tally.items() if what != "rounds")
+        seconds = time.monotonic() - began
         print(
-            f"{name}, {half}: {tally['rounds']} rounds{more}; no promise broken; {time.monotonic() - began:.0f} s",
-            flush=True,
+            f"{name}, {half}: {tally['rounds']} rounds{more}; no promise broken; {seconds:.0f} s", flush=True
         )
     return 0
 

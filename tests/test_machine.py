@@ -60,7 +60,8 @@ class Machine(RuleBasedStateMachine):
     """Two handles write one task, through three single streams and a vector of three.
 
     `places` has each handle's streams by the kind of writer, which is how a rewind hands them out. The second
-    handle never writes through its task, and the first has no vector, so it only keeps such a place for later.
+    handle never writes through its task, and the first has no vector, so it only keeps such a place for
+    later.
     """
 
     fields = FIELDS
@@ -78,7 +79,7 @@ class Machine(RuleBasedStateMachine):
             {},
             [],
             [],
-        )  # Each checkpoint's moment, and the ids in each place.
+        )  # Each id's moment, and the ids in each place.
 
     @initialize(
         capacity=capacities, ends=st.sampled_from([None, "all"]), jumps=st.sampled_from(["cut", "allow"])

@@ -115,7 +115,7 @@ class Child:
 
 
 def apart(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call the function in a process of its own, so that a signal or a hang is seen, and return its result."""
+    """Call the function in a process of its own, so that a signal or a hang is seen. Return its result."""
 
     @wraps(function)
     def call() -> None:

@@ -46,7 +46,7 @@ def run_cases(
     operations = cache(lambda kind, call: apart(_count, begin(kind, call), errno))
     if every_operation_of:
         pair = _FULLEST_KIND, every_operation_of
-        cases = ((*pair, number) for number in range(1, operations(*pair)[0] + 1))
+        cases = ((*pair, number) for number in range(1, min(operations(*pair)[0], rounds) + 1))
     else:
         pairs = itertools.islice(kinds_and_calls(rng), rounds)
         cases = ((*pair, _choose(*operations(*pair), rng)) for pair in pairs)

@@ -1,7 +1,8 @@
-"""Writers, an updater, a consumer and readers keep running through checkpoints and rewinds, some of them killed.
+"""Writers, an updater, a consumer and readers keep running through checkpoints and rewinds.
 
-Each rewind ends a timeline, and its undo shows what that timeline held. Each process notes the steps that it
-has written or read, with the timelines that the call may have been in. The notes are compared at the end.
+Some of those calls are killed. Each rewind ends a timeline, and its undo shows what that timeline held. Each
+process notes the steps that it has written or read, with the timelines that the call may have been in. The
+notes are compared at the end.
 """
 
 import itertools
@@ -60,13 +61,12 @@ class _Run:
 
 def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
     tally: Counter[str] = Counter()
-    for kind in itertools.cycle(rng.sample(list(workload.KINDS), len(workload.KINDS))):
-        if tally["rounds"] >= rounds:
-            return tally
-        shared = _Run(directory / "world", kind)
+    kinds = itertools.cycle(rng.sample(list(workload.KINDS), len(workload.KINDS)))
+    while tally["rounds"] < rounds:
+        shared = _Run(directory / "world", next(kinds))
         tally += _play(shared, min(ROUNDS_A_BUFFER, rounds - tally["rounds"]), rng)
         shutil.rmtree(shared.directory)
-    raise AssertionError
+    return tally
 
 
 def _play(shared: _Run, rounds: int, rng: random.Random) -> Counter[str]:
@@ -99,7 +99,7 @@ def _play(shared: _Run, rounds: int, rng: random.Random) -> Counter[str]:
             companion.wait()
     ends.append(apart(_finish, shared))
     notes = [pickle.loads(file.read_bytes()) for file in sorted(shared.directory.glob("notes-*"))]
-    _compare(begins, ends, sum(notes[:2], []), sum(notes[2:], taken))
+    _compare(begins, ends, [*itertools.chain(*notes[:2])], [*itertools.chain(taken, *notes[2:])])
     tally["reads"] = sum(map(len, notes[2:]))
     return tally
 
@@ -139,7 +139,7 @@ def _wait_for_turns(shared: _Run, companions: list[Child]) -> None:
 def _create(shared: _Run) -> dict[str, Steps]:
     with mr.open(shared.path) as buffer:
         task = workload.create(buffer, shared.kind, _CAPACITY)
-        workload.Stream(task, workload.Ledger(), 100).write(60)
+        workload.Stream(task, None, 100).write(60)
         updates.add_fields(task)
         buffer.checkpoint()
     return _list(shared, [])[1]

@@ -1,4 +1,4 @@
-"""A buffer with checkpoints and an undo, the calls that a fault may meet in it, and a ledger of its states."""
+"""A buffer with checkpoints and an undo, the calls that a fault may meet, and a ledger of its states."""
 
 import hashlib
 import pickle
@@ -125,14 +125,14 @@ class Round:
         return round
 
     def prepare_call(self) -> tuple[mr.Buffer, Callable[[], None]]:
-        """Open the buffer and leave some steps uncommitted. Return it with the function that makes the call."""
+        """Open the buffer and leave some steps uncommitted. Return it, and a function for the call."""
         buffer = mr.open(self.path, sync_every=3600)
         task = workload.create(buffer, self.kind, CAPACITY)
         buffer.flush()
         self.committed = state_of(buffer)
         if self.call != "fetch":
             # They are one call and evict nothing, so a power cut leaves one of two states.
-            workload.Stream(task, workload.Ledger(), 100).write(_UNCOMMITTED_STEPS)
+            workload.Stream(task, None, 100).write(_UNCOMMITTED_STEPS)
         self.before = state_of(buffer)
         self.save()
 

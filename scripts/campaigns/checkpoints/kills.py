@@ -1,4 +1,4 @@
-"""SIGKILL at a file operation of the call. In some rounds, the next process to open the buffer is killed too."""
+"""SIGKILL at a file operation of the call. In some rounds, the next opening is killed too."""
 
 import random
 from collections import Counter

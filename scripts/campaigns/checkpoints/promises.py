@@ -85,7 +85,7 @@ def check_every_checkpoint(round: Round, buffer: mr.Buffer) -> None:
         wanted = [each for each in buffer.checkpoints(round.backup) if each.id == round.target]
         _rewind_to_each(round, buffer, wanted, round.backup)
     task = buffer[workload.TASK]
-    workload.Stream(task, workload.Ledger(), 101).write(5)
+    workload.Stream(task, None, 101).write(5)
     if not round.is_thorough:
         return
     workload.sample(task)
