@@ -60,7 +60,8 @@ class BufferHandle:
         self._store = self._open(path, mode)
         self._forked_stores: dict[int, BufferStore] = {}  # The stores of forked children, by `lineage`.
         self.consumers = weakref.WeakSet[Closing]()  # The open consumers, which `close` closes too.
-        self.writers = WriterRegistry()
+        handle = weakref.proxy(self)  # A cycle would put off the closing of a buffer that is no longer used.
+        self.writers = WriterRegistry(lambda: handle.store.root.timeline())
         self.upload: Upload | None = None  # The last checkpoint that was sent in the background.
 
     @property

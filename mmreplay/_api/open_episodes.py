@@ -7,6 +7,7 @@ and writers that are made later take those that are left.
 
 import itertools
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -43,12 +44,14 @@ class _Entry(NamedTuple):
 class WriterRegistry:
     """The open writers of one handle, and the saved places that no writer has taken yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Callable[[], int] = lambda: 0) -> None:
+        """`timeline` returns the buffer's present one. An owner that voids the places itself needs none."""
+        self._timeline = timeline
         self._open: weakref.WeakKeyDictionary[Resumable, _Entry] = weakref.WeakKeyDictionary()
         self._orders = itertools.count()
         self._waiting: dict[_Key, list[Ids]] = {}
         self._is_restored = False  # Whether the user has said that the environments are restored.
-        self._lineage = system.lineage()  # A forked child must not take the places of its parent's writers.
+        self._restored_in = (0, 0)  # The lineage and the timeline that the saved places are for.
 
     def add(self, writer: Resumable, task: str, kind: str) -> None:
         """Register a new writer, and give it the next saved place of its kind if there is one."""
@@ -65,7 +68,7 @@ class WriterRegistry:
             is_unused = entry.took is not None and np.array_equal(entry.took, other.last_ids())
             if entry.key[0] == task and is_unused and overlaps(other.last_ids()):
                 other.cut()
-        for key, places in self._waiting.items():
+        for key, places in self._free_places().items():
             if key[0] == task:
                 places[:] = [ids for ids in places if not overlaps(ids)]
         self._open[writer] = _Entry((task, kind), next(self._orders))
@@ -78,7 +81,7 @@ class WriterRegistry:
         places: dict[_Key, list[Ids]] = {}
         for writer, entry in self._in_order():
             places.setdefault(entry.key, []).append(writer.last_ids())
-        for key, waiting in self._waiting.items() if self._lineage == system.lineage() else ():
+        for key, waiting in self._free_places().items():
             places.setdefault(key, []).extend(waiting)
         return [
             SavedWriter(*key, ids.tolist())
@@ -92,9 +95,19 @@ class WriterRegistry:
         waiting: dict[_Key, list[Ids]] = {}
         for task, kind, last_ids in saved:
             waiting.setdefault((task, kind), []).append(np.array(last_ids, np.int64))
-        self._waiting, self._is_restored, self._lineage = waiting, is_restored, system.lineage()
+        self._restored_in = system.lineage(), self._timeline()
+        self._waiting, self._is_restored = waiting, is_restored
         for writer, _ in self._in_order():
             self._give_place(writer)
+
+    def _free_places(self) -> dict[_Key, list[Ids]]:
+        """Return the places that no writer has taken.
+
+        A forked child must leave them to its parent, and after another's rewind their ids mean other steps.
+        """
+        if any(self._waiting.values()) and self._restored_in != (system.lineage(), self._timeline()):
+            self._waiting = {}
+        return self._waiting
 
     def _in_order(self) -> list[tuple[Resumable, _Entry]]:
         """Return the open writers, oldest first. Other threads may be making and closing some."""
@@ -105,6 +118,5 @@ class WriterRegistry:
     def _give_place(self, writer: Resumable) -> None:
         with suppress(KeyError, IndexError):  # No place is left, or another thread has closed the writer.
             entry = self._open[writer]
-            if self._lineage == system.lineage():
-                writer.go_on_after_rewind(self._waiting[entry.key].pop(0), self._is_restored)
-                self._open[writer] = entry._replace(took=writer.last_ids())
+            writer.go_on_after_rewind(self._free_places()[entry.key].pop(0), self._is_restored)
+            self._open[writer] = entry._replace(took=writer.last_ids())

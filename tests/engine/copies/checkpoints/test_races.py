@@ -127,3 +127,19 @@ def test_an_actor_that_starts_beside_a_rewind_gets_its_task(buffer, other, befor
     buffer.task("a", capacity=5, jumps="allow" if name == "require" else None).extend(numbered(0, 3))
     assert_holds(other["a"], 0, 3)
     assert other["a"].capacity == 5 and other.checkpoints()[-1].is_undo
+
+
+def test_a_later_rewind_by_another_voids_the_places_of_writers(buffer, other):
+    task = buffer.task("a")
+    empty = buffer.checkpoint()
+    with task.writer() as writer:
+        writer.extend(x=[1, 1])
+        buffer.checkpoint()
+    buffer.rewind(continue_episodes=True)
+    other.rewind(empty)
+    with other["a"].writer() as writer:
+        writer.extend(x=[2, 2])  # They get the ids of the first writer's steps.
+    with task.writer() as writer:
+        writer.add(x=3)
+        writer.end_episode()
+    assert task.episodes()["first_ids"].tolist() == [2]
