@@ -135,8 +135,10 @@ def guard_timeline(buffer: Buffer, call: str) -> TimelineGuard:
 
 
 def uid_of(buffer: Buffer) -> str:
-    """Return the id that a buffer got when it was created. Its snapshots have the same one."""
-    return store_of(buffer).uid
+    """Return the id that tells a buffer from others. Its snapshots have the same one."""
+    store = store_of(buffer)
+    store.check(writing=False)
+    return store.root.catalog().uid  # A rewind may have changed it since the buffer was opened.
 
 
 def newest_backup(

@@ -9,6 +9,7 @@ from mmreplay import errors
 from mmreplay._api.base.buffer import TaskSpec
 from mmreplay._api.buffer import Buffer
 from mmreplay._api.handles import TaskHandle
+from mmreplay._api.internal import uid_of
 from mmreplay._engine.copies.checkpoints import integrity, remote, taking
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._format.names import TIMELINE, cursor_name
@@ -143,3 +144,9 @@ def test_a_later_rewind_by_another_voids_the_places_of_writers(buffer, other):
         writer.add(x=3)
         writer.end_episode()
     assert task.episodes()["first_ids"].tolist() == [2]
+
+
+def test_the_uid_is_that_of_the_buffer_that_it_has_become(buffer, other, backup, tmp_path):
+    buffer.rewind(backup=backup)
+    with mr.open(tmp_path / "old", "r") as old:
+        assert uid_of(buffer) == uid_of(other) == uid_of(old)
