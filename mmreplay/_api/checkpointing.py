@@ -55,7 +55,8 @@ class Checkpointing(ABC):
         Args:
             files: What to save by name, such as `{"model.pt": lambda f: torch.save(state, f)}`. Each is
                 bytes, the path of a file or folder to copy, or a function that writes to an open binary file.
-            keep: How many of the newest checkpoints to keep, here and at the backup.
+            keep: How many of the newest checkpoints to keep, here and at the backup. Unless it is 1, the
+                first checkpoint after a rewind also keeps the one that was rewound to.
             backup: A directory or URL to send the checkpoint to, as for `Buffer.backup`.
             wait: With False, it is sent in the background. `Checkpoint.wait` then raises a failure. If you do
                 not call that, `close` raises it, or the next `checkpoint` that has a `backup`.
@@ -92,13 +93,14 @@ class Checkpointing(ABC):
                 if location is not None:  # What is sent is a copy, which no later checkpoint can prune.
                     outgoing = stack.enter_context(folder.stage_in(store.root))
                     link_checkpoint(store.root.checkpoint_path(record.id), outgoing)
-                folder.prune(store, keep)
+                folder.prune(store, record)
             else:
                 path, outgoing = None, stack.enter_context(staging.stage(tempfile.gettempdir()))
                 with CheckpointPlaces(store, location) as places:
                     checkpoint_id = new_id(places.ids)
                 record = taking.stage_without_steps(store, outgoing, sources, state, keep, checkpoint_id)
             upload = None if location is None else self._send(record, outgoing, location, stack, wait)
+        self._handle.rewound_to = None
         return describe(record, path, location, upload)
 
     def _send(
@@ -138,7 +140,8 @@ class Checkpointing(ABC):
     ) -> list[Checkpoint]:
         """List the checkpoints, oldest first. The undos that rewinds have left are among them.
 
-        To load a model and keep the newer steps, take the last one's `files` and do not rewind.
+        To load a model and keep the newer steps, take the `files` of the last that is no undo, and do not
+        rewind.
 
         Args:
             backup: A directory or URL whose checkpoints are listed too.

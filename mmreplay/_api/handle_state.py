@@ -20,6 +20,7 @@ class StatefulHandle(Protocol):
 
     random: Random
     writers: WriterRegistry
+    rewound_to: str | None
 
 
 def checked_picks(picks: Any) -> dict[str, Pick]:
@@ -38,7 +39,9 @@ def positions_of(picks: Picks) -> dict[str, str]:
 
 
 def state_of(handle: StatefulHandle, picks: Picks) -> HandleState:
-    return HandleState(save_state(handle.random), positions_of(picks), handle.writers.save())
+    return HandleState(
+        save_state(handle.random), positions_of(picks), handle.writers.save(), handle.rewound_to
+    )
 
 
 def prepare_restoring(
@@ -54,6 +57,7 @@ def prepare_restoring(
 
     def restore() -> None:
         restore_state(handle.random, state.rng_state)
+        handle.rewound_to = record.id
         for name, pick in picks.items():
             pick.move_to(positions[name])
         if record.has_steps:

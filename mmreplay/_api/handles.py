@@ -62,6 +62,7 @@ class BufferHandle:
         self.consumers = weakref.WeakSet[Closing]()  # The open consumers, which `close` closes too.
         handle = weakref.proxy(self)  # A cycle would put off the closing of a buffer that is no longer used.
         self.writers = WriterRegistry(lambda: handle.store.root.timeline())
+        self.rewound_to: str | None = None  # The id of the last rewind's checkpoint, until the next is taken.
         self.upload: Upload | None = None  # The last checkpoint that was sent in the background.
 
     @property

@@ -128,8 +128,12 @@ def require_absent(path: str, remedy: str = "choose a new path") -> None:
         raise ExistsError(EEXIST, f"{path} exists already; {remedy}")
 
 
-def sync_tree(path: str) -> None:
-    """Sync a file, or a directory with everything in it."""
+def sync_tree(path: str, *, skips_linked: bool = False) -> None:
+    """Sync a file, or a directory with everything in it.
+
+    With `skips_linked`, the files that have another hard link are known to be durable. Each sync would cost
+    a wait for the disk even so.
+    """
 
     def fail(error: OSError) -> None:
         raise error
@@ -137,7 +141,9 @@ def sync_tree(path: str) -> None:
     names = [path]
     with system_calls(path):
         for directory, folders, files in os.walk(path, onerror=fail) if os.path.isdir(path) else ():
-            names += [os.path.join(directory, name) for name in (*folders, *files)]
+            paths = [os.path.join(directory, name) for name in files]
+            names += [os.path.join(directory, name) for name in folders]
+            names += [file for file in paths if not skips_linked or os.lstat(file).st_nlink == 1]
     core.Directory(os.path.dirname(path)).sync(names)
 
 

@@ -87,11 +87,13 @@ class HandleState:
         rng_state: The value of `Buffer.rng_state`.
         picks: The position of each pick that the caller has named, as text.
         writers: The handle's open writers, in order of creation.
+        rewound_to: The checkpoint that the handle has rewound to since it last took one, if it has.
     """
 
     rng_state: dict[str, Any]
     picks: dict[str, str] = field(default_factory=dict)
     writers: list[SavedWriter] = field(default_factory=list)
+    rewound_to: str | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,15 @@ class CheckpointRecord:
     files: UserFiles = field(default_factory=UserFiles)
     has_steps: bool = True
 
+    @property
+    def spared(self) -> str | None:
+        """An older checkpoint that this one must not displace, whatever came in between.
+
+        A framework notes an id only after the checkpoint is taken. If it is killed in between again and
+        again, it keeps coming back to the same id.
+        """
+        return self.state.rewound_to if self.keep > 1 else None
+
     def encode(self) -> bytes:
         # The checksum covers keys in sorted order, so the order of the tasks is kept by a list.
         ours = asdict(self) | {"bounds": [[name, *bounds] for name, bounds in self.bounds.items()]}
@@ -164,7 +175,9 @@ def _decode_state(state: dict[str, Any]) -> HandleState:
         for task, kind, ids in state["writers"]
     ]
     picks = {name: str(position) for name, position in state["picks"].items()}
-    return HandleState(dict(state["rng_state"]), picks, writers)
+    return HandleState(
+        dict(state["rng_state"]), picks, writers, state["rewound_to"] and checked_id(state["rewound_to"])
+    )
 
 
 def _decode_files(files: dict[str, Any]) -> UserFiles:

@@ -100,7 +100,9 @@ class ShardedCheckpointing(ABC):
             except Error as error:
                 earlier_failure = error
         with suppress(StorageError):  # The checkpoint is whole, and the next one prunes the old ones too.
-            rounds.remove(timeline, displaced_ids(rounds.local_ids(), keep) - self._being_sent())
+            rounds.remove(
+                timeline, displaced_ids(rounds.local_ids(), keep, record.spared) - self._being_sent()
+            )
         upload = None
         if rounds.backup is not None and wait:
             _send(rounds, record)
@@ -110,6 +112,7 @@ class ShardedCheckpointing(ABC):
         if earlier_failure is not None:
             earlier_failure.add_note(f"This call has taken checkpoint {record.id} all the same.")
             raise earlier_failure
+        self._sampler.rewound_to = None
         return Checkpoint(record, partial(rounds.fetch_files, record), upload)
 
     def _being_sent(self) -> set[str]:
@@ -194,7 +197,7 @@ class ShardedCheckpointing(ABC):
         restore()
         self._sampler.begin_afresh()
         with suppress(StorageError):
-            old = displaced_ids(rounds.local_ids(), record.keep) - {record.id}
+            old = displaced_ids(rounds.local_ids(), record.keep, spared=record.id)
             rounds.remove(timeline, set(filter(is_undo, old)))
         time.sleep(max(leases_end - time.monotonic(), 0))  # After this, every client asks before it goes on.
         return Checkpoint(record, lambda: folder)
@@ -279,7 +282,7 @@ def _take(
 
 def _send(rounds: CheckpointRounds, record: CheckpointRecord) -> None:
     try:
-        rounds.send(record.id, record.keep)
+        rounds.send(record)
     except Error as error:
         error.add_note(f"Checkpoint {record.id} is saved on the shards, but has not reached its backup.")
         raise

@@ -84,7 +84,9 @@ class ShardSampler:
     def __init__(self, cluster: Cluster, seed: int | None) -> None:
         self.cluster = cluster
         self.random = seeded_random(seed)
-        self.writers = cluster.writers  # With `random`, this is what a checkpoint holds of the client.
+        # With `random`, these two are what a checkpoint holds of the client.
+        self.writers = cluster.writers
+        self.rewound_to: str | None = None
         self._shared_guesses = DrawGuesses()
         self._thread = threading.local()  # Its `guesses` stand in for the shared ones.
         # Each task's largest mass on any shard, by the timeline's number and the task. Every round tells it

@@ -80,13 +80,17 @@ def default_id(ids: Iterable[str]) -> str | None:
     return max((each for each in ids if not is_undo(each)), default=None)
 
 
-def displaced_ids(ids_by_shard: list[list[str]], keep: int) -> set[str]:
-    """Return the checkpoints that have `keep` later whole ones.
+def displaced_ids(ids_by_shard: list[list[str]], keep: int, spared: str | None) -> set[str]:
+    """Return the checkpoints that have `keep` later whole ones, except `spared`.
 
     One that is not whole stays for as long as a whole one would, since another client may be taking it.
     """
     whole = whole_ids(ids_by_shard)
-    return {each for each in set().union(*ids_by_shard) if each in displaced({*whole, each}, keep)}
+    return {
+        each
+        for each in set().union(*ids_by_shard)
+        if each != spared and each in displaced({*whole, each}, keep)
+    }
 
 
 def join_records(records: list[CheckpointRecord]) -> CheckpointRecord:
@@ -161,12 +165,12 @@ class CheckpointRounds:
                 self.run({0: ("remove", timeline, ids)})
                 self.run({shard: ("remove", timeline, ids) for shard in self._cluster.present() if shard})
 
-    def send(self, checkpoint_id: str, keep: int) -> None:
+    def send(self, record: CheckpointRecord) -> None:
         """Send a whole checkpoint to the backup, and then remove those that it displaces there."""
         assert self.backup is not None
         self.backup.require_fit(self._cluster.count)
-        self.run_with_backup("send", checkpoint_id)
-        if doomed := displaced_ids(self.run_with_backup("ids_at"), keep):
+        self.run_with_backup("send", record.id)
+        if doomed := displaced_ids(self.run_with_backup("ids_at"), record.keep, record.spared):
             self.run({shard: ("remove_at", self.location(shard), doomed) for shard in self.shards})
 
     def fetch_files(self, record: CheckpointRecord) -> str:

@@ -99,14 +99,20 @@ def send_capture(
     keep: int,
     newest_before: int,
     progress: Progress,
+    spared: str | None = None,
 ) -> Backup:
-    """Make a capture the next backup. `newest_before` is what `claim` has returned."""
+    """Make a capture the next backup, and keep the newest `keep` and the checkpoint `spared`.
+
+    `newest_before` is what `claim` has returned.
+    """
     sender = _CaptureSender(root, captured, repository)
     sender.send_missing(progress)
     results: list[Backup] = []
     # Finishing takes a lock, so it runs in another thread. Otherwise a signal handler that makes a backup
     # could wait forever for the lock that its own, interrupted thread holds.
-    run_in_threads(partial(sender.finish, keep), [newest_before], lambda _, result: results.append(result))
+    run_in_threads(
+        partial(sender.finish, keep, spared), [newest_before], lambda _, result: results.append(result)
+    )
     return results[0]
 
 
@@ -162,7 +168,9 @@ def _newest(repository: BackupRepository, numbers: list[int], count: int) -> dic
     return manifests
 
 
-def _kept_after(manifests: dict[int, Manifest], new: Manifest, keep: int) -> dict[int, Manifest]:
+def _kept_after(
+    manifests: dict[int, Manifest], new: Manifest, keep: int, spared: str | None
+) -> dict[int, Manifest]:
     """Return the newest `keep` manifests of the new one's kind, and all those of other kinds."""
 
     def kind(manifest: Manifest) -> tuple[bool, bool]:
@@ -171,7 +179,7 @@ def _kept_after(manifests: dict[int, Manifest], new: Manifest, keep: int) -> dic
     alike = [
         (each.checkpoint_id or "", number) for number, each in manifests.items() if kind(each) == kind(new)
     ]
-    displaced = {number for _, number in sorted(alike)[:-keep]}
+    displaced = {number for checkpoint_id, number in sorted(alike)[:-keep] if checkpoint_id != spared}
     return {number: manifest for number, manifest in manifests.items() if number not in displaced}
 
 
@@ -247,7 +255,7 @@ class _CaptureSender:
         self._sent.update(senders)
         return present
 
-    def finish(self, keep: int, newest_before: int) -> Backup:
+    def finish(self, keep: int, spared: str | None, newest_before: int) -> Backup:
         """Publish the manifest, and remove old backups.
 
         `newest_before` is the number of the backup that was the newest when this one began.
@@ -267,7 +275,7 @@ class _CaptureSender:
             files = {file.name: (file.size_bytes, self._pieces(file.name)) for file in self._captured.files}
             manifest = Manifest(self._captured.catalog.uid, self._captured.taken_ns, files)
             number = repository.publish(manifest)
-            kept = _kept_after(earlier | {number: manifest}, manifest, keep)
+            kept = _kept_after(earlier | {number: manifest}, manifest, keep, spared)
             # Where backups cannot take turns, others may have appeared by now. They are kept.
             later = [other for other in repository.numbers() if other not in (*numbers, number)]
             kept |= _newest(repository, later, len(later))

@@ -40,7 +40,7 @@ def make_snapshot(
             _copy_files(captured, staged, progress)
         if with_checkpoints:
             copy_checkpoints(store.root, staged)
-        finish_buffer(staged)
+        finish_buffer(staged, skips_linked=store.root.writable)  # A writer has committed what it links.
         staging.publish(staged, dest)
 
 
@@ -66,14 +66,15 @@ def copy_checkpoints(root: BufferDirectory, path: str) -> None:
             shutil.rmtree(target)
 
 
-def finish_buffer(path: str, home: int = 0) -> None:
+def finish_buffer(path: str, home: int = 0, *, skips_linked: bool = False) -> None:
     """Give a staged buffer the runtime files of one that was closed, and sync all its files.
 
-    Its live cursors get that `home`, if they are to be moved into another buffer.
+    Its live cursors get that `home`, if they are to be moved into another buffer. `skips_linked` is as
+    for `sync_tree`.
     """
     with closing(BufferDirectory(path, "r")) as root:
         root.make_directory(RUNTIME)
         root.directory.write([f"{RUNTIME}/{ZARR_JSON}", locks.LOCK_FILE], [RUNTIME_DOCUMENT, b""])
         for name, task_id in root.catalog().task_ids.items():
             create_cursor(root, root.record(name, task_id)).home = home
-    staging.sync_tree(path)
+    staging.sync_tree(path, skips_linked=skips_linked)

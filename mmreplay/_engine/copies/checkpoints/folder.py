@@ -61,13 +61,13 @@ def publish(store: BufferStore, staged: str, checkpoint_id: str, timeline: int |
         if checkpoint_id not in root.checkpoint_ids():
             staging.publish(staged, root.checkpoint_path(checkpoint_id))
 
-    staging.sync_tree(staged)
+    staging.sync_tree(staged, skips_linked=True)
     store.change(move_in)
 
 
-def prune(store: BufferStore, keep: int) -> None:
-    """Remove the checkpoints that have `keep` later ones."""
-    remove(store, lambda ids: displaced(ids, keep))
+def prune(store: BufferStore, newest: CheckpointRecord) -> None:
+    """Remove the checkpoints that a new one displaces."""
+    remove(store, lambda ids: (id for id in displaced(ids, newest.keep) if id != newest.spared))
 
 
 def remove(store: BufferStore, choose: Callable[[list[str]], Iterable[str]]) -> None:

@@ -80,7 +80,7 @@ def send_checkpoint(
         else:
             buffer = CapturedBuffer(path, Catalog(record.buffer_uid), [], record.taken_ns)
         captured = CapturedBuffer(buffer.path, buffer.catalog, buffer.files + own_files, record.taken_ns)
-        send_capture(root, captured, repository, record.keep, newest_before, lambda *_: None)
+        send_capture(root, captured, repository, record.keep, newest_before, lambda *_: None, record.spared)
 
 
 def send_missing_checkpoints(store: BufferStore, repository: BackupRepository) -> None:

@@ -74,7 +74,7 @@ def staged_rewind(store: BufferStore, record: CheckpointRecord) -> Iterator[Swap
             folder.require_present(path)
             raise
         _advance_file_times(root, captured)
-        finish_buffer(captured.path, root.locks.home())
+        finish_buffer(captured.path, root.locks.home(), skips_linked=True)
         yield partial(_swap, store, record, captured)
 
 

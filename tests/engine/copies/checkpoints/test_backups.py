@@ -69,6 +69,19 @@ def test_checkpoints_and_plain_backups_do_not_displace_each_other(buffer, tmp_pa
         assert_holds(restored["a"], 10, 20)
 
 
+def test_the_id_that_a_framework_keeps_coming_back_to_stays(buffer, tmp_path):
+    """It is killed each time between its hook and its own file, and loses its disk too."""
+    where = {"backup": tmp_path / "backup"}
+    noted = buffer.checkpoint(keep=2, **where)
+    for _ in range(4):
+        buffer.rewind(noted.id)
+        buffer.checkpoint(keep=2, **where)
+    with mr.open(tmp_path / "new") as new:
+        assert new.rewind(noted.id, **where) == noted
+    buffer.checkpoint(keep=2, **where)
+    assert noted not in buffer.checkpoints(**where)
+
+
 @pytest.fixture
 def gate(monkeypatch):
     """Holds up all sending until it is set. Its `failure` is raised then."""
