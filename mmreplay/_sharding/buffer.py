@@ -17,7 +17,7 @@ from mmreplay._sharding.cluster import Cluster, split_ids
 from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.source import ShardedSource, sample_batches
-from mmreplay._sharding.task import ShardedTask, call_all
+from mmreplay._sharding.task import ShardedSteps, ShardedTask, call_all
 from mmreplay._util.arguments import checked_seed, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.trees import Batch
@@ -193,3 +193,11 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing
 
     def __repr__(self) -> str:
         return f"<mmreplay ShardedBuffer {self.path}, {self._cluster.count} shards>"
+
+
+def buffer_of(steps: ShardedSteps) -> ClusterBuffer:
+    """Return the buffer of a task or selection, with the same random state. It does not own the shards."""
+    buffer, sampler = object.__new__(ClusterBuffer), steps._sampler  # noqa: SLF001
+    tasks = {steps.name: steps} if isinstance(steps, ShardedTask) else {}
+    vars(buffer).update(_cluster=sampler.cluster, _sampler=sampler, _tasks=tasks, _is_owner=False)
+    return buffer

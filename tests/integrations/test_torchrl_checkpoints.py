@@ -10,6 +10,8 @@ import pytest
 import mmreplay as mr
 from tests.integrations.stored import unpack_release_2
 from tests.integrations.test_torchrl import steps, torch
+from tests.sharding.checkpoint_cases import write, xs
+from tests.sharding.local_cluster import open_sharded
 
 # isort: split
 from tensordict import TensorDict
@@ -214,6 +216,7 @@ def test_groups_of_agents_outlast_a_rewind_to_the_empty_task(buffer):
         assert len(replay) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_dump", [False, True])
 @pytest.mark.parametrize("name", ["bridges", "torchrl-pass"])
 def test_a_state_of_release_2_loads_and_rewinds_nothing(tmp_path, name, is_dump):
@@ -230,6 +233,29 @@ def test_a_state_of_release_2_loads_and_rewinds_nothing(tmp_path, name, is_dump)
         assert len(replay) == 22
         with pytest.raises(ValueError, match="made after 20 steps"):
             load(replay_buffer(buffer.task("empty")))
+
+
+@pytest.mark.parametrize("is_selection", [False, True])
+def test_a_state_rewinds_all_shards(tmp_path, is_selection):
+    def on(task):
+        source = task.select(episodes=True) if is_selection else task
+        return replay_buffer(source, 5, pick=mr.Shuffled(), backup=tmp_path / "backup")
+
+    def draws(replay):
+        return [replay.sample()["x"].tolist() for _ in range(4)]
+
+    with open_sharded(tmp_path / "run", 2, seed=0) as buffer:
+        replay = on(task := write(buffer.task("a"), 0))
+        replay.sample()
+        state, wanted = replay.state_dict(), draws(replay)
+        write(task, 100)
+        replay.load_state_dict(state)
+        assert xs(task) == list(range(6)) and draws(replay) == wanted
+    shutil.rmtree(tmp_path / "run")
+    with open_sharded(tmp_path / "run", 2, seed=1) as buffer:
+        replay = on(task := buffer.task("a"))
+        replay.load_state_dict(state)
+        assert xs(task) == list(range(6)) and draws(replay) == wanted
 
 
 class Regression(objectives.LossModule):

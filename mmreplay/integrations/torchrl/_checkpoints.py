@@ -21,6 +21,8 @@ from mmreplay._api.buffer import Buffer
 from mmreplay._api.mix import Mix
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.random_state import restore_state, save_state
+from mmreplay._sharding.buffer import ClusterBuffer
+from mmreplay._sharding.buffer import buffer_of as sharded_buffer_of
 from mmreplay._util.arguments import checked_flag, checked_path, whole_number
 from mmreplay._util.urls import checked_url
 from mmreplay.errors import ArgumentError, DataWarning, NotFoundError, ReadOnlyError
@@ -97,12 +99,12 @@ _SIBLINGS: dict[str, _Siblings] = {}  # By the path of the mmreplay buffer.
 class _Part(NamedTuple):
     """An mmreplay buffer that a source draws from, with a task or selection for each task that it uses."""
 
-    buffer: Buffer
+    buffer: Buffer | ClusterBuffer
     sources: dict[str, Any]
 
     @property
     def is_writable(self) -> bool:
-        return self.buffer.mode != "r"
+        return isinstance(self.buffer, ClusterBuffer) or self.buffer.mode != "r"
 
     @property
     def siblings(self) -> _Siblings:
@@ -115,9 +117,7 @@ class _Part(NamedTuple):
 def _parts_of(source: Any) -> list[_Part]:
     parts: dict[str, _Part] = {}
     for each in source.sources if isinstance(source, Mix) else [source]:
-        if not isinstance(each, LocalSteps):
-            continue
-        buffer = internal.buffer_of(each)
+        buffer = internal.buffer_of(each) if isinstance(each, LocalSteps) else sharded_buffer_of(each)
         part = parts.setdefault(buffer.path, _Part(buffer, {}))
         part.sources[each.name] = each
         if not part.is_writable:  # The same directory may be open in two modes.
@@ -145,7 +145,7 @@ class SourceCheckpoints:
         return SourceCheckpoints, (self._source, self.options)
 
     def save(self) -> dict[str, Any]:
-        if isinstance(self._source, BaseTask) and not (self.options.keep and self._parts):
+        if isinstance(self._source, BaseTask) and not self.options.keep:
             internal.commit(self._source)
         return {
             "stop": internal.step_counts_of(self._source)[1],
