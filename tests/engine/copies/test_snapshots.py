@@ -237,8 +237,8 @@ def test_one_whose_stage_was_swept_away_is_absent(buffer, tmp_path, monkeypatch)
     buffer.task("a").extend(numbered(0, 10))
     settle = snapshots.finish_buffer
 
-    def sweep_and_settle(staged):
-        settle(staged)
+    def sweep_and_settle(staged, **options):
+        settle(staged, **options)
         staging._delete(os.path.dirname(staged), core.LockFile(core.Directory(staged), None, False))
         os.makedirs(staged)  # As the copying of the next file would.
 
