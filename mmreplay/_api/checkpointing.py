@@ -121,19 +121,20 @@ class Checkpointing(ABC):
                 error.add_note(f"Checkpoint {record.id} {where} has not reached its backup.")
                 raise
 
-        earlier_failure = None
+        upload = earlier_failure = None
         try:
-            handle.finish_upload()
+            handle.finish_uploads()
         except Error as error:
             earlier_failure = error
         if wait:
             send(stack.pop_all())
         else:
-            handle.upload = Upload(record.id, partial(send, stack.pop_all()))
+            upload = Upload(record.id, partial(send, stack.pop_all()))
+            handle.uploads.add(upload)
         if earlier_failure is not None:
             earlier_failure.add_note(f"This call has taken checkpoint {record.id} all the same.")
             raise earlier_failure
-        return None if wait else handle.upload
+        return upload
 
     def checkpoints(
         self, backup: Url | None = None, *, storage_options: Mapping[str, Any] | None = None

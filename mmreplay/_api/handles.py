@@ -31,7 +31,7 @@ from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead, StalledProcess, attempts
-from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError, UnknownTaskError
+from mmreplay.errors import ClosedError, DamagedError, Error, NotFoundError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
 _OpenLog = Callable[[str, int], TaskLog]  # It takes a task's name and id.
@@ -63,7 +63,7 @@ class BufferHandle:
         handle = weakref.proxy(self)  # A cycle would put off the closing of a buffer that is no longer used.
         self.writers = WriterRegistry(lambda: handle.store.root.timeline())
         self.rewound_to: str | None = None  # The id of the last rewind's checkpoint, until the next is taken.
-        self.upload: Upload | None = None  # The last checkpoint that was sent in the background.
+        self.uploads: set[Upload] = set()  # There are several only if calls of `checkpoint` have overlapped.
 
     @property
     def path(self) -> str:
@@ -95,20 +95,27 @@ class BufferHandle:
         return store
 
     def close(self) -> None:
-        """Wait for an upload, then close the store, and then the consumers. A failure stops none of that."""
+        """Wait for uploads, then close the store, and then the consumers. A failure stops none of that."""
         try:
             try:
-                self.finish_upload()
+                self.finish_uploads()
             finally:
                 self._store.close()
         finally:
             for consumer in list(self.consumers):
                 consumer.close()
 
-    def finish_upload(self) -> None:
-        """Wait for the checkpoint that is being sent, and raise its failure unless that has been raised."""
-        if upload := self.upload:
-            upload.finish()
+    def finish_uploads(self) -> None:
+        """Wait for the checkpoints that are being sent, and raise a failure that has not been raised yet."""
+        failures = []
+        for upload in list(self.uploads):
+            try:
+                upload.finish()
+            except Error as error:
+                failures.append(error)
+            self.uploads.discard(upload)
+        if failures:
+            raise failures[0]
 
     @property
     def closed(self) -> bool:

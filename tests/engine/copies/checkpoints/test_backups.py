@@ -136,7 +136,7 @@ def test_a_failure_in_the_background_is_raised_once(buffer, tmp_path, gate, capl
     gate.failure = "the server is down"
     saved = buffer.checkpoint(backup=tmp_path / "backup", wait=False)
     gate.set()
-    buffer._handle.upload._thread.join()
+    saved._upload._thread.join()
     gate.failure = None
     assert buffer.checkpoints() == [saved] and f"{saved.id} was not sent" in caplog.text
     calls = {"wait": saved.wait, "checkpoint": lambda: buffer.checkpoint(backup=tmp_path / "backup")}

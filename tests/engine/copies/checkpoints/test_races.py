@@ -10,6 +10,7 @@ from mmreplay._api.base.buffer import TaskSpec
 from mmreplay._api.buffer import Buffer
 from mmreplay._api.handles import TaskHandle
 from mmreplay._api.internal import uid_of
+from mmreplay._api.upload import Upload
 from mmreplay._engine.copies.checkpoints import integrity, remote, taking
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._format.names import TIMELINE, cursor_name
@@ -150,3 +151,12 @@ def test_the_uid_is_that_of_the_buffer_that_it_has_become(buffer, other, backup,
     buffer.rewind(backup=backup)
     with mr.open(tmp_path / "old", "r") as old:
         assert uid_of(buffer) == uid_of(other) == uid_of(old)
+
+
+def test_close_reports_an_upload_that_another_call_has_overlapped(buffer, tmp_path, before):
+    """The inner call stands for a signal handler, or for another thread."""
+    (tmp_path / "file").touch()
+    before(Upload, "__init__", lambda: buffer.checkpoint(backup=tmp_path / "file/backup", wait=False))
+    buffer.checkpoint(backup=tmp_path / "backup", wait=False)
+    with pytest.raises(errors.StorageError, match="file/backup"):
+        buffer.close()
