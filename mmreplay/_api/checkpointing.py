@@ -175,9 +175,9 @@ class Checkpointing(ABC):
         Ids past the checkpoint are given out again. Other processes follow at their next call, and their open
         episodes are cut. A task that the checkpoint lacks is removed, until one of its writers adds to it.
 
-        A buffer that has never had a step takes the checkpoint of any other, and becomes that buffer. So on a
-        new machine, call this before any step is added. In mode "r", only a checkpoint that was taken in that
-        mode can be rewound to, and only while the buffer has the same steps.
+        A buffer that has never had a step or a checkpoint can rewind to any other's, and becomes that buffer.
+        So on a new machine, call this before any step is added. In mode "r", only a checkpoint that was taken
+        in that mode can be rewound to, and only while the buffer has the same steps.
 
         Args:
             checkpoint: A checkpoint or its id. By default it is the newest that is no undo.

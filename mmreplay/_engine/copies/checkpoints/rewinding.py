@@ -41,11 +41,23 @@ def require_own(store: BufferStore, buffer_uid: str, what: str) -> None:
     def is_other(settled: BufferStore) -> bool:
         catalog = settled.root.catalog()
         stops = (settled.log(name, task_id).bounds()[1] for name, task_id in catalog.task_ids.items())
-        return buffer_uid != catalog.uid and any(stops)
+        return buffer_uid != catalog.uid and (any(stops) or _has_checkpoint_of(store.root, catalog.uid))
 
     # Another process may be making the buffer that very one.
     if buffer_uid != store.root.catalog().uid and store.run_settled(is_other):
         raise _other_buffer(store.root, what)
+
+
+def _has_checkpoint_of(root: BufferDirectory, buffer_uid: str) -> bool:
+    """Return whether a checkpoint here has that uid. A new buffer may have fetched another's."""
+    for checkpoint_id in root.checkpoint_ids():
+        with suppress(Error):
+            if (
+                folder.read_record(root.checkpoint_path(checkpoint_id), checkpoint_id).buffer_uid
+                == buffer_uid
+            ):
+                return True
+    return False
 
 
 def _other_buffer(root: BufferDirectory, what: str) -> ArgumentError:

@@ -145,6 +145,14 @@ def test_the_checkpoint_of_another_buffer_is_refused(buffer, tmp_path):
     assert_holds(buffer["a"], 0, 5)
 
 
+def test_a_buffer_with_a_checkpoint_of_its_own_is_not_new(buffer, tmp_path):
+    with mr.open(tmp_path / "other") as other:
+        other.checkpoint(backup=tmp_path / "backup")
+    buffer.checkpoint()
+    with pytest.raises(errors.ArgumentError, match="belongs to another buffer"):
+        buffer.rewind(backup=tmp_path / "backup")
+
+
 def test_a_damaged_buffer_can_be_rewound(buffer, path):
     buffer.task("a").extend(numbered(0, 20))
     buffer.task("b").extend(numbered(0, 20))
