@@ -65,13 +65,13 @@ def take_out(part: str | None) -> None:
     elif part == "update-checksums":
         MutableValues.are_intact = lambda self, differences: np.ones(len(differences), bool)
     elif part == "checkpoint-sync":
-        staging.sync_tree = lambda path: None
+        staging.sync_tree = lambda *arguments, **options: None
     elif part == "rewind-sync":
         finish_buffer = checkpoint_rewinding.finish_buffer
 
-        def finish_without_syncs(*arguments: object) -> None:
+        def finish_without_syncs(*arguments: object, **options: object) -> None:
             system.switch("no_sync", 1)
-            finish_buffer(*arguments)
+            finish_buffer(*arguments, **options)
             system.switch("no_sync", 0)
 
         checkpoint_rewinding.finish_buffer = finish_without_syncs

@@ -51,9 +51,13 @@ def is_undo(id):
     return id.endswith("-undo")
 
 
-def kept(ids):
-    """Those with fewer than `KEEP` later ones. An undo counts only against another undo."""
-    return [id for id in ids if sum(each > id and is_undo(id) >= is_undo(each) for each in ids) < KEEP]
+def kept(ids, spared):
+    """Return `spared`, and the ids with fewer than `KEEP` later ones. An undo displaces only undos."""
+
+    def count_later(id):
+        return sum(each > id and (is_undo(id) or not is_undo(each)) for each in ids)
+
+    return [id for id in ids if id == spared or count_later(id) < KEEP]
 
 
 class Machine(RuleBasedStateMachine):
@@ -95,6 +99,7 @@ class Machine(RuleBasedStateMachine):
         self.task, other, self.reader = (buffer["task"] for buffer in self.buffers)
         self.writers = [self.task, self.task.writer(), other.writer()]
         self.vector = other.writer(ENVS)
+        self.rewound_to = {}  # By handle, until its next checkpoint.
         self.begin_streams()
 
     def begin_streams(self):
@@ -121,6 +126,8 @@ class Machine(RuleBasedStateMachine):
     def step(self, ending, stream):
         self.made += 1
         n = self.made
+        if ending == "jump" and stream.open_episode and stream.open_episode.ids[-1] < self.model.start:
+            ending = None  # A task need not notice a jump from a step that it has evicted.
         place, stream.place = -n if ending == "jump" else stream.place, n
         return {
             "obs": {"state": [place, place + 1, place % 3], "image": np.full((2, 2), n % 256, np.uint8)},
@@ -273,8 +280,9 @@ class Machine(RuleBasedStateMachine):
         taken = self.buffers[handle].checkpoint(keep=KEEP, backup=self.backup if is_sent else None)
         assert taken.stop == {"task": self.model.stop}
         self.saved[taken.id] = self.moment(handle)
-        self.local = kept([*self.local, taken.id])
-        self.remote = kept([*self.remote, taken.id]) if is_sent else self.remote
+        spared = self.rewound_to.pop(handle, None)
+        self.local = kept([*self.local, taken.id], spared)
+        self.remote = kept([*self.remote, taken.id], spared) if is_sent else self.remote
         assert [each.id for each in self.buffers[2].checkpoints()] == self.local
 
     @precondition(lambda self: self.local)
@@ -287,7 +295,7 @@ class Machine(RuleBasedStateMachine):
         assert undo.is_undo and undo.stop == {"task": left[0].stop}
         self.saved[undo.id] = left
         ids = sorted({*self.local, id, undo.id})
-        self.local = [each for each in ids if each in kept(ids) or each == id or not is_undo(each)]
+        self.local = [each for each in ids if each in kept(ids, id) or not is_undo(each)]
         assert [each.id for each in self.buffers[2].checkpoints()] == self.local
 
     @precondition(lambda self: self.remote)
@@ -307,6 +315,7 @@ class Machine(RuleBasedStateMachine):
         assert self.buffers[handle].rewind(id, backup=self.backup, continue_episodes=continues).id == id
         self.model, saved_places = deepcopy(self.saved[id][:2])
         self.fields, priorities = self.saved[id][2:]
+        self.rewound_to[handle] = id
         self.begin_streams()
         notices_jumps = self.model.cuts_at_jumps and self.checks_resumed_episodes
         for kind, streams in saved_places.items() if continues is not False else ():

@@ -84,10 +84,15 @@ def test_no_fault_breaks_a_promise(name):
         ("tail-check", "power"),
         ("update-journal", "kills"),
         ("update-checksums", "power"),
+        ("checkpoint-sync", "power"),
+        ("rewind-commit", "power"),
+        ("rewind-recovery", "kills"),
+        ("rewind-notice", "company"),
     ],
 )
 def test_the_campaign_can_fail(part, name):
-    result = campaign(name, "--without", part, "--rounds", 300)
+    half = "checkpoints" if part.startswith(("checkpoint", "rewind")) else "steps"
+    result = campaign(name, "--only", half, "--without", part, "--rounds", 300)
     assert result.returncode == 1 and "A PROMISE IS BROKEN" in result.stdout, result.stdout + result.stderr
     # Any exception in a child counts as a broken promise, even a mistake in taking the part out.
     assert not re.search(r"^(Attribute|Name|Type)Error", result.stderr, re.MULTILINE), result.stderr

@@ -15,7 +15,7 @@ from campaigns.checkpoints.history import Round, make_original
 from campaigns.full import fill, mounted_small
 from campaigns.system import apart
 
-_MOST_ROOM_BYTES = 3 << 19  # Most calls need less than this.
+_MOST_ROOM_BYTES = 1 << 19  # A call needs about so much.
 
 
 def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
