@@ -83,6 +83,8 @@ class CheckpointPlaces(Closing):
             except BaseException:
                 self.close()
                 raise
+        if not store.root.writable and any(not each.manifest.has_steps for each in self._remote.values()):
+            self._local = []  # The backup has a reader's run. The data's own checkpoints are another run's.
         self.ids = sorted({*self._local, *self._remote})
 
     def close(self) -> None:
@@ -123,6 +125,7 @@ class CheckpointPlaces(Closing):
             raise ArgumentTypeError(f"checkpoint must be a Checkpoint or its id, not {wanted!r:.60}")
         if wanted is None:
             return None
+        wanted = wanted.strip()  # An id that is read from a file may end in a newline.
         if wanted not in self.ids:
             places = self._store.root.path + (f" and {self._repository.name}" if self._repository else "")
             advice = "" if self._repository else " If it is at a backup, pass backup=."

@@ -48,7 +48,7 @@ class Checkpointing(ABC):
 
         The checkpoint holds the steps, priorities, mutable values, labels, attrs and consumers' offsets, and
         this object's random state and open episodes. It outlasts a power cut once the call has returned. It
-        shares its files with the buffer, so it takes little more time and space than what has changed.
+        shares its files with the buffer, so it costs what has changed, and a few files for each task.
 
         In mode "r", it needs `backup` and lies only there. It then holds no steps, but all the rest.
 

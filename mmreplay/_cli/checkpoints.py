@@ -1,6 +1,7 @@
 """The commands `checkpoints` and `rewind`."""
 
 import json
+import os
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ import mmreplay
 from mmreplay._api import internal
 from mmreplay._cli.options import json_option, storage_option
 from mmreplay._cli.output import counted, say, steps_in_tasks
+from mmreplay._format.names import ZARR_JSON
 from mmreplay._util.urls import redact_url
 from mmreplay.types import Checkpoint
 
@@ -47,8 +49,10 @@ def _some(names: list[str], noun: str) -> str:
 @json_option
 @storage_option
 def checkpoints(path: str, backup: str | None, as_json: bool, storage_options: dict[str, Any]) -> None:
-    """List the checkpoints of a buffer, or those at a URL, oldest first."""
+    """List the checkpoints of a buffer, or those at a backup, oldest first."""
     options = storage_options or None
+    if os.path.isdir(os.path.join(path, "manifests")) and not os.path.exists(os.path.join(path, ZARR_JSON)):
+        path = f"file://{os.path.abspath(path)}"
     is_url = "://" in path
     with mmreplay.open(path, "r", storage_options=options if is_url else None) as buffer:
         found = buffer.checkpoints(backup or (path if is_url else None), storage_options=options)
@@ -75,7 +79,7 @@ def rewind(path: str, checkpoint: str | None, backup: str | None, storage_option
             checkpoint, backup=backup, continue_episodes=False, storage_options=storage_options or None
         )
         if saved is None:
-            raise click.ClickException(f"{path} has no checkpoint to rewind to, so nothing was changed")
+            raise click.ClickException(f"{path} has no checkpoint to rewind to")
         say(f"{path} is at checkpoint {saved.id}: {steps_in_tasks(buffer)}")
         say(*(f"{name}: {file}" for name, file in saved.files.items()))
         for undo in sorted(set(internal.checkpoint_ids_of(buffer)) - before - {saved.id}):

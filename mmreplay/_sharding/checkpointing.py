@@ -227,6 +227,7 @@ class ShardedCheckpointing(ABC):
             wanted = wanted.id
         elif not isinstance(wanted, str):
             raise ArgumentTypeError(f"checkpoint must be a Checkpoint or its id, not {wanted!r:.60}")
+        wanted = wanted.strip()
         if wanted not in ids:
             advice = "" if rounds.backup else " If it is at a backup, pass backup=."
             raise NotFoundError(

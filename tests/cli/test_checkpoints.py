@@ -37,7 +37,7 @@ def test_on_a_new_machine(buffer, path, tmp_path):
     buffer.task("a").extend(numbered(0, 5))
     saved = buffer.checkpoint()
     run("backup", path, tmp_path / "backup", "--checkpoints")
-    assert saved.id in run("checkpoints", f"file://{tmp_path}/backup").stdout
+    assert saved.id in run("checkpoints", tmp_path / "backup").stdout
     run("rewind", tmp_path / "new", "--backup", tmp_path / "backup")
     with mr.open(tmp_path / "new") as new:
         assert_holds(new["a"], 0, 5)

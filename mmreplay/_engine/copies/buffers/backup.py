@@ -131,6 +131,8 @@ def claim(repository: BackupRepository, buffer_uid: str) -> int:
             f"{repository.name} holds the backups of another buffer, which this one would displace; restore "
             "from it, or use another URL"
         )
+    if not numbers:
+        repository.require_no_other_files()
     repository.make_folders()
     if owner != buffer_uid:
         repository.set_owner(buffer_uid)

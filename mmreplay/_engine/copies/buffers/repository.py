@@ -19,7 +19,7 @@ from mmreplay._kernel import core
 from mmreplay._remote.files import open_for_writing
 from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util.classes import Closing
-from mmreplay.errors import DamagedError, NotFoundError, StorageError
+from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 
 OWNER = "owner"  # The file with the uid of the buffer that backs up here.
 _NEWEST = "newest"  # The file with the number of the newest backup.
@@ -63,6 +63,15 @@ class BackupRepository(Closing):
             return self._read(OWNER).decode("latin-1").strip()
         except NotFoundError:
             return None
+
+    def require_no_other_files(self) -> None:
+        """Refuse a place that has a file of the user's under a name which a backup would overwrite."""
+        for name, content in ((OWNER, rb"[0-9a-f]*\s*"), (_NEWEST, rb"\d*\s*")):
+            with suppress(NotFoundError):
+                if not re.fullmatch(content, self._read(name)):
+                    raise ArgumentError(
+                        f"{self.name} has a file {name!r}, which a backup would overwrite; use an empty folder"
+                    )
 
     def set_owner(self, buffer_uid: str) -> None:
         self._write(OWNER, f"{buffer_uid}\n".encode())

@@ -10,7 +10,6 @@ from typing import Any, BinaryIO, cast
 from mmreplay._files import staging
 from mmreplay._format.checkpoint import USER_FILES, UserFiles, is_relative_name
 from mmreplay._format.names import MAX_NAME_BYTES
-from mmreplay._util.arguments import checked_path
 from mmreplay.errors import ArgumentError, ArgumentTypeError, NotFoundError
 
 MAX_FILES = 100_000
@@ -54,7 +53,7 @@ def _require_safe_name(name: Any) -> None:
 
 def _checked_source(name: str, source: Any) -> FileSource:
     if isinstance(source, (str, os.PathLike)):
-        path = checked_path(f"files[{name!r}]", source)
+        path = os.path.realpath(os.path.expanduser(source)) if source and "\0" not in str(source) else ""
         if not os.path.exists(path):
             raise NotFoundError(
                 ENOENT, f"files[{name!r}] is the path {source!r:.200}, where nothing is; pass text as bytes"

@@ -147,6 +147,15 @@ def test_a_failure_in_the_background_is_raised_once(buffer, tmp_path, gate, capl
         assert len(new.checkpoints(tmp_path / "backup")) == (call == "checkpoint")
 
 
+@pytest.mark.parametrize("name", ["owner", "newest"])
+def test_a_file_of_the_users_is_not_overwritten(buffer, tmp_path, name):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / name).write_text("my notes")
+    with pytest.raises(errors.ArgumentError, match="would overwrite"):
+        buffer.checkpoint(backup=tmp_path / "mine")
+    assert contents(tmp_path / "mine") == {name: b"my notes"}
+
+
 def test_a_backup_that_cannot_be_read_is_not_taken_for_empty(buffer, tmp_path):
     buffer.checkpoint(backup=tmp_path / "backup")
     buffer.checkpoint(backup=tmp_path / "backup")
@@ -194,6 +203,7 @@ def test_a_reader_cannot_take_steps_back(buffer, path, tmp_path):
                 reader.rewind(**where)
         reader.checkpoint(backup=tmp_path / "backup")
         buffer["a"].extend(numbered(10, 12))
+        assert buffer.checkpoint() not in reader.checkpoints(tmp_path / "backup")
         with pytest.raises(errors.ArgumentError, match="from the steps 0 to 10 to the steps 0 to 12"):
             reader.rewind(backup=tmp_path / "backup")
     with mr.restore(tmp_path / "backup", tmp_path / "restored") as restored:

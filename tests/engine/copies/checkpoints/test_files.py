@@ -57,6 +57,7 @@ def test_bad_files_are_refused_and_leave_nothing(buffer, path, tmp_path, monkeyp
         ([b"x"], "must be a dict"),
         ({"a": {"weights": 1}}, "must be bytes, a path, or a function"),
         ({"a": "some text"}, "pass text as bytes"),
+        ({"a": ""}, "pass text as bytes"),
         ({"a": b"", "a/b": b""}, "would lie inside"),
         ({"a": lambda file: b"content"}, "returned its content"),
         ({"a": tmp_path / "fifo"}, "neither a file nor a folder"),

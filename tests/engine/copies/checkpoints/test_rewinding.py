@@ -34,7 +34,7 @@ def test_all_of_it_comes_back_and_can_be_undone(buffer, path):
 
     first, undo = buffer.checkpoints()
     assert (first, first.is_undo, undo.is_undo, undo.files) == (saved, False, True, {})
-    buffer.rewind(undo.id)
+    buffer.rewind(f"{undo.id}\n")
     assert_state(buffer, after)
     assert buffer.rewind() == saved  # An undo is never the default.
     assert buffer.verify() == []
