@@ -1,6 +1,5 @@
 """`open`, and the `Buffer` that it returns: a directory of tasks on this machine."""
 
-import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.base.source import StepCounter
 from mmreplay._api.checkpointing import Checkpointing
+from mmreplay._api.copying import Copying
 from mmreplay._api.handles import (
     BufferHandle,
     TaskGroupHandle,
@@ -18,12 +18,9 @@ from mmreplay._api.handles import (
 )
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
-from mmreplay._engine.copies.buffers.backup import Backup, make_backup
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
-from mmreplay._engine.copies.buffers.repository import BackupRepository
-from mmreplay._engine.copies.buffers.snapshot import make_snapshot
-from mmreplay._engine.copies.checkpoints.remote import send_missing_checkpoints
 from mmreplay._engine.durability import task_changes
+from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.step_counts import LocalStepCounter
@@ -35,7 +32,6 @@ from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.arguments import (
     Progress,
-    checked_flag,
     checked_path,
     checked_progress,
     checked_seed,
@@ -120,7 +116,7 @@ def open(
     return Buffer(BufferHandle(checked_path("path", path), mode, seed, sync_every))
 
 
-class Buffer(BaseBuffer[Task], Checkpointing):
+class Buffer(BaseBuffer[Task], Checkpointing, Copying):
     """Named tasks in one directory, which all processes that open it share. `mmreplay.open` makes it.
 
     A buffer is safe between threads and across `fork`. It is pickled as its path and mode.
@@ -319,100 +315,8 @@ class Buffer(BaseBuffer[Task], Checkpointing):
             tasks = settled.root.catalog().task_ids.items()
             return [damage for name, id in tasks for damage in verify_task(settled, name, id, advance)]
 
-        findings = store.run_settled(verify_tasks)
+        findings = run_settled(store, verify_tasks)
         return findings + verify_checkpoints(store.root, is_buffer_intact=not findings)
-
-    def snapshot(
-        self, dest: str | os.PathLike[str], *, checkpoints: bool = False, progress: Progress | None = None
-    ) -> None:
-        """Commit, and copy the buffer as it is now, with its random state. Writers can go on meanwhile.
-
-        The copy is either complete or absent. It is mostly hard links, but neither side can change the other.
-
-        Like a backup, it needs space on the buffer's disk for the mutable fields and each array's last chunk.
-        All tasks are copied as they were at one moment. A buffer in mode "r" cannot commit or hold anyone
-        off. So it copies each task at a moment of its own, and may fail beside a fast writer.
-
-        Args:
-            dest: A local directory that does not exist yet.
-            checkpoints: Whether the copy also gets the buffer's checkpoints, which may hold evicted steps.
-            progress: A function that is called with the bytes done so far and their total.
-
-        Raises:
-            ExistsError: `dest` exists.
-            DamagedError: A file of the buffer is missing or short.
-
-        Examples:
-            >>> buffer.snapshot("checkpoint-1")
-        """
-        rng_state = json.dumps(self.rng_state)
-        store = self._local_store("snapshot")
-        with_checkpoints = checked_flag("checkpoints", checkpoints)
-        make_snapshot(
-            store, checked_path("dest", dest), rng_state, checked_progress(progress), with_checkpoints
-        )
-
-    def backup(
-        self,
-        url: str | os.PathLike[str],
-        *,
-        keep: int = 2,
-        checkpoints: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
-        progress: Progress | None = None,
-    ) -> Backup:
-        """Send a snapshot to a directory or URL. Only the parts that are not there yet are sent.
-
-        Writers can go on meanwhile. An interrupted backup harms no earlier one. A new backup holds nothing of
-        evicted or cleared steps.
-
-        - Each call makes its own SFTP or FTP connection, reconnects if it breaks, and closes it. SFTP
-          waits for an answer to every 32 KiB, so it is slow over a long distance.
-        - A failure that may pass is retried for about twelve seconds, and then raises `StorageError`. A
-          wrong password raises it at once. `NotFoundError` means that the server answered and has no such
-          thing.
-        - An SFTP server must be among the user's known hosts, or in the file of the option `known_hosts`.
-        - An SFTP or FTP server that is silent for 30 seconds counts as failed. The option `timeout` changes
-          that limit. There is a second try, so the error comes after one or two minutes.
-        - Messages leave out a URL's password. If a password has `/`, `?`, `#` or brackets, pass it as the
-          option `password`.
-        - A URL to write to may not go through one of fsspec's caches, nor have `*`, `?` or `[` in its path,
-          which fsspec takes for a pattern.
-
-        Args:
-            url: A directory, or a URL that fsspec knows, such as "s3://bucket/run".
-            keep: How many of the newest backups there to keep. Checkpoints at the URL do not count, and stay.
-            checkpoints: Whether to send the buffer's checkpoints too, which may hold evicted steps. Undos
-                are left out.
-            storage_options: What fsspec needs to reach the URL, such as credentials.
-            progress: A function that is called with the bytes done so far and their total.
-
-        Returns:
-            The backup's number and sizes.
-
-        Raises:
-            StorageError: The destination cannot be reached or written to.
-
-        Examples:
-            >>> buffer.backup("backups").number
-            1
-        """
-        rng_state = json.dumps(self.rng_state)
-        keep = whole_number("keep", keep, 1)
-        store = self._local_store("backup")
-        with BackupRepository(checked_url("url", url), storage_options) as repository:
-            if checked_flag("checkpoints", checkpoints):
-                send_missing_checkpoints(store, repository)
-            return make_backup(store, repository, rng_state, keep, checked_progress(progress))
-
-    def _local_store(self, purpose: str) -> BufferStore:
-        """Return the store. If the buffer is open at a URL, raise an error that names the call `purpose`."""
-        store = self._handle.store
-        if store.root.directory.is_remote:
-            raise ArgumentError(
-                f"{self.path} is open at a URL, and has no {purpose}; `restore` makes a local copy"
-            )
-        return store
 
     def flush(self) -> None:
         """Commit now. When it returns, every stored step is on the disk, whichever process wrote it."""

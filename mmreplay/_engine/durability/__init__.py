@@ -4,11 +4,13 @@
 | --- | --- |
 | `store.py` | One process's open buffer: its logs, and when they are committed. Start here. |
 | `worker.py` | The background thread, on which every commit and change runs. |
-| `recovery.py` | Opening (*attaching to*) a task, and finding its intact steps after a crash or in a copy. |
+| `attaching.py` | Opening (*attaching to*) a task, so that its log can be trusted. |
+| `recovery.py` | Finding a task's intact steps after a crash or in a copy. |
 | `commit.py` | Making a task's steps durable, and deleting the evicted ones. |
 | `metadata_writer.py` | Changing a task's labels, consumer offsets and attrs, and making them durable. |
 | `task_changes.py` | Creating and dropping tasks, and changing their fields and settings. |
 | `rewinding.py` | Putting other tasks in the place of all of a buffer's, in one step. |
+| `settled.py` | Reading the files by their names, beside such a rewind. |
 | `divergence.py` | Finding the first id that means another step after a rewind. |
 
 **Commits.** A commit syncs the rows, then the arrays' shapes, then the record. Only then does it delete

@@ -9,14 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
 from mmreplay._engine.durability import rewinding, task_changes
+from mmreplay._engine.durability.attaching import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
-from mmreplay._engine.durability.recovery import attach_reader, attach_writer
 from mmreplay._engine.durability.worker import BackgroundWorker
 from mmreplay._engine.live.buffer_directory import BufferDirectory, is_disk_full
 from mmreplay._engine.live.log import TaskLog
@@ -24,14 +24,13 @@ from mmreplay._engine.live.survey import CursorFileSurvey, CursorSurvey
 from mmreplay._format.record import UNBOUNDED
 from mmreplay._kernel import core
 from mmreplay._util import system
-from mmreplay._util.retries import StaleRead, attempts
+from mmreplay._util.retries import StaleRead
 from mmreplay.errors import (
     ClosedError,
     DamagedError,
     Error,
     FormatError,
     ReadOnlyError,
-    StorageError,
     UnknownTaskError,
 )
 
@@ -181,32 +180,6 @@ class BufferStore:
         """If this store writes, wait for a rewind that is under way, or finish that of a dead process."""
         if self.root.writable and self.root.catalog().rewinding:
             self._run_locked(lambda: None)
-
-    def run_settled(self, function: Callable[["BufferStore"], _T]) -> _T:
-        """Return `function(store)`, for a function that reads the buffer's files by their names.
-
-        It is called again if a rewind has moved the files meanwhile. While a rewind is unfinished, a reader's
-        function gets a store of the checkpoint instead, which has the same content.
-        """
-        for _ in attempts():
-            self.check(writing=False)
-            timeline = self.root.timeline()
-            unfinished = self.root.catalog().rewinding
-            try:
-                if unfinished and not self.root.writable:
-                    with closing(
-                        BufferStore(self.root.checkpoint_path(unfinished.checkpoint), "r", None)
-                    ) as other:
-                        return function(other)
-                self.finish_rewind()
-                result = function(self)
-            except (Error, StaleRead):
-                if self.root.timeline() == timeline:
-                    raise
-                continue
-            if self.root.timeline() == timeline:
-                return result
-        raise StorageError(f"{self.root.path} is rewound faster than it can be read")
 
     def _refresh_logs(self) -> list[TaskLog]:
         """Return the current logs of all attached tasks, and forget the tasks that are gone."""

@@ -24,6 +24,7 @@ from typing import NamedTuple
 from mmreplay._engine.copies.buffers.chunk_files import PinnedChunk, link_or_copy
 from mmreplay._engine.copies.buffers.forward_chunks import cut_chunk, is_final_chunk
 from mmreplay._engine.copies.buffers.mutable_copy import Base, ChangedRows, MutableCopy
+from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
@@ -84,7 +85,7 @@ def pin_buffer(
     if store.root.writable:
         catalog, tasks, taken_ns = _pin_with_lock(store, copies, path)
     else:
-        catalog, tasks, taken_ns = store.run_settled(pin_unlocked)
+        catalog, tasks, taken_ns = run_settled(store, pin_unlocked)
     catalog = replace(catalog, rng_state=rng_state)
     documents = {ZARR_JSON: catalog.encode()}
     for record, chunks, metadata in tasks:

@@ -70,7 +70,7 @@ class BackupRepository(Closing):
             with suppress(NotFoundError):
                 if not re.fullmatch(content, self._read(name)):
                     raise ArgumentError(
-                        f"{self.name} has a file {name!r}, which a backup would overwrite; use an empty folder"
+                        f"{self.name} has a file {name!r}, which a backup would overwrite; use a new folder"
                     )
 
     def set_owner(self, buffer_uid: str) -> None:

@@ -16,6 +16,7 @@ from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture
 from mmreplay._engine.copies.buffers.snapshot import finish_buffer
 from mmreplay._engine.copies.checkpoints import folder
 from mmreplay._engine.durability.rewinding import Bounds, swap_in
+from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
 from mmreplay._format import record as task_record
@@ -44,7 +45,7 @@ def require_own(store: BufferStore, buffer_uid: str, what: str) -> None:
         return buffer_uid != catalog.uid and (any(stops) or _has_checkpoint_of(store.root, catalog.uid))
 
     # Another process may be making the buffer that very one.
-    if buffer_uid != store.root.catalog().uid and store.run_settled(is_other):
+    if buffer_uid != store.root.catalog().uid and run_settled(store, is_other):
         raise _other_buffer(store.root, what)
 
 
