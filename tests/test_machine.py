@@ -70,7 +70,7 @@ class Machine(RuleBasedStateMachine):
 
     fields = FIELDS
     extra = mr.Field(2, "int32", default=7, mutable=True)
-    checks_resumed_episodes = True
+    has_agents = False
 
     def __init__(self):
         super().__init__()
@@ -90,6 +90,8 @@ class Machine(RuleBasedStateMachine):
     )
     def create(self, capacity, ends, jumps):
         self.model = Model(capacity, jumps == "cut")
+        # After a rewind, a task cannot tell whether some agents were done, and those may jump.
+        self.checks_resumed_episodes = jumps == "cut" and ends is None and not self.has_agents
         with mr.open(self.path, "x") as buffer:
             buffer.task("task", capacity=capacity, fields=self.fields, ends=ends, jumps=jumps)
         self.attach()
@@ -317,11 +319,11 @@ class Machine(RuleBasedStateMachine):
         self.fields, priorities = self.saved[id][2:]
         self.rewound_to[handle] = id
         self.begin_streams()
-        notices_jumps = self.model.cuts_at_jumps and self.checks_resumed_episodes
+        keeps_open_episodes = continues or self.checks_resumed_episodes
         for kind, streams in saved_places.items() if continues is not False else ():
             for env, stream in enumerate(streams):
                 is_kept_for_later = (handle, kind) == (0, "vector")
-                if is_kept_for_later or self.model.can_resume(stream, continues or notices_jumps):
+                if is_kept_for_later or self.model.can_resume(stream, keeps_open_episodes):
                     self.places[handle][kind][env], stream.alive = stream, not is_kept_for_later
         # A handle takes the ids in its first call after another's rewind for ids from before it.
         assert self.buffers[1 - handle]["task"].stop == self.model.stop
@@ -378,7 +380,7 @@ class PackedMachine(Machine):
 class AgentsMachine(Machine):
     """Two agents with a flag each, of which one is often done long before the other."""
 
-    checks_resumed_episodes = False
+    has_agents = True
     fields: ClassVar = FIELDS | {
         name: dict.fromkeys("ab", FIELDS[name]) for name in ("terminals", "truncations")
     }
