@@ -2,8 +2,9 @@
 
 Between two checkpoints, 1% more steps are added, and 100 batches of 256 steps are updated at random. Times
 are medians of three turns, but that of the first checkpoint is one run. The waits are the longest single
-calls of another process during three further checkpoints, and so include the system's scheduling. That
-process makes a call every millisecond: an `add`, or an update of 256 priorities and of 16 steps' latents.
+calls of another process during three further checkpoints, and then during as long a time without any. Both
+include page faults and the system's scheduling. That process makes a call every millisecond: an `add`, or an
+update of 256 priorities and of 16 steps' latents.
 
 The disk's file system matters for the latents: XFS and Btrfs share the blocks that have not changed.
 """
@@ -96,20 +97,23 @@ def measure(directory: Path, steps: Steps, report: Report) -> dict[str, str]:
             buffer.checkpoint(keep=1)
         *costs, rewind_s, copy_s = map(statistics.median, zip(*turns, strict=True))
         one_step = {name: array[0] for name, array in steps.items()}
-        add_s = longest_call(buffer, lambda: task.add(one_step))
-        update_s = longest_call(buffer, lambda: update(task, rng, latents=16))
+        add_s = longest_calls(buffer, lambda: task.add(one_step))
+        update_s = longest_calls(buffer, lambda: update(task, rng, latents=16))
     shutil.rmtree(path)
 
     def cost(time_s: float, size_bytes: float) -> str:
         return f"{duration(time_s)}, {number(size_bytes / 1e6)} MB"
+
+    def wait(during_s: float, without_s: float) -> str:
+        return f"{report.at_most(1e3 * during_s, 50, ' ms')}; {duration(without_s)} without checkpoints"
 
     return {
         "the first checkpoint": cost(*first),
         "another, with nothing changed": cost(*costs[0:2]),
         "after 1% more steps": cost(*costs[2:4]),
         "after 1% more, and updates all over": cost(*costs[4:6]),
-        "a writer's longest `add`": report.at_most(1e3 * add_s, 50, " ms"),
-        "an updater's longest call": report.at_most(1e3 * update_s, 50, " ms"),
+        "a writer's longest `add`": wait(*add_s),
+        "an updater's longest call": wait(*update_s),
         "`cp -r`, unsynced": duration(copy_s),
         "a rewind, synced": f"{duration(rewind_s)}, {report.at_most(rewind_s / copy_s, 0.1)}",
     }
@@ -122,8 +126,8 @@ def update(task: mr.Task, rng: np.random.Generator, latents: int) -> None:
         task.update(ids[:latents], latent=np.full((latents, LATENT), rng.random(), np.float32))
 
 
-def longest_call(buffer: mr.Buffer, call: Callable[[], object]) -> float:
-    """The longest that another process takes for the call while this one takes checkpoints."""
+def longest_calls(buffer: mr.Buffer, call: Callable[[], object]) -> tuple[float, float]:
+    """Another process's longest call while this one takes checkpoints, and while it rests."""
     fork = multiprocessing.get_context("fork")
     longest, stop = fork.RawValue("d", 0), fork.RawValue("b", 0)
 
@@ -137,8 +141,9 @@ def longest_call(buffer: mr.Buffer, call: Callable[[], object]) -> float:
     process.start()
     time.sleep(3)  # It opens the buffer, and maps the chunks.
     longest.value = 0
-    for _ in range(TURNS):
-        buffer.checkpoint(keep=2)
-    result, stop.value = longest.value, 1
+    busy_s = seconds(lambda: [buffer.checkpoint(keep=2) for _ in range(TURNS)])
+    during_s, longest.value = longest.value, 0
+    time.sleep(busy_s)
+    without_s, stop.value = longest.value, 1
     process.join()
-    return result
+    return during_s, without_s
