@@ -146,6 +146,9 @@ def test_power_cuts(tmp_path, sync_every, options):
                 if rng.random() < 0.8:
                     with open(file, "rb") as opened:
                         os.fsync(opened.fileno())
+            # The last cut may still be mounted, in a namespace that another test has made meanwhile.
+            # A new mount of the same file would show that one.
+            (tmp_path / "cut").unlink(missing_ok=True)
             subprocess.run(["cp", "--sparse=always", image, tmp_path / "cut"], check=True)
             with (
                 mounted(tmp_path / "cut", tmp_path / "after", "-o", "loop") as after,
