@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from mmreplay._util.retries import StaleRead, polls
 from mmreplay._util.trees import Batch
 from mmreplay.errors import ArgumentError, ArgumentTypeError, ClosedError, IdError, WaitTimeoutError
 
+_T = TypeVar("_T")
 _Place = tuple[ConsumerOffset, int]
 
 
@@ -54,18 +56,21 @@ class Consumer(Closing):
     @property
     def position(self) -> int:
         """The id at which the next `take` begins."""
-        return self._current_offset(self._log()).next_id
+        return self._read(self._current_offset).next_id
 
     @property
     def missed(self) -> int:
         """The number of steps that were evicted before they were taken, over all runs."""
-        return self._current_offset(self._log()).missed
+        return self._read(self._current_offset).missed
 
     @property
     def pending(self) -> int:
         """The number of steps that are ready to be taken."""
+        return self._read(lambda log: _count_from(log, self._current_offset(log).next_id))
+
+    def _read(self, function: Callable[[TaskLog], _T]) -> _T:
         self._log()  # This refuses a closed consumer.
-        return self._task.run_read(lambda log: _count_from(log, self._current_offset(log).next_id))
+        return self._task.run_read(function)
 
     def _log(self) -> TaskLog:
         """Return the task's current log. Raise a `ClosedError` if this consumer may no longer be used."""
@@ -156,14 +161,14 @@ class Consumer(Closing):
             IdError: The id is outside that range.
         """
         with self._lock:
-            log = self._log()
+            log, offset = self._read(lambda log: (log, self._current_offset(log)))
             start, stop = log.bounds()
             id = whole_number("id", id, 0)
             if not start <= id <= stop:
                 raise IdError(
                     f"a consumer of task {log.name!r} can go to the ids from {start} to {stop}, not {id}"
                 )
-            self._place = ConsumerOffset(id, self._current_offset(log).missed), log.timeline
+            self._place = ConsumerOffset(id, offset.missed), log.timeline
 
     def close(self) -> None:
         """Release the name, so that another consumer can have it. This acknowledges nothing."""

@@ -4,9 +4,9 @@ A `BufferHandle` keeps a buffer's store open, and opens it again after a fork or
 
 A `TaskHandle` gives a call the task's current `TaskLog`, which is one process's open view of the task. A log
 goes stale when any process changes the task's fields or drops it, when the buffer is rewound, and when the
-process forks. So the public
-classes hold a handle and never a log. Readers take no lock, so a read may also find that its steps have just
-been evicted. It then raises `StaleRead`, and the handle calls it again.
+process forks. So the public classes hold a handle and never a log. Readers take no lock, so a read may also
+find that its steps have just been evicted. It then raises `StaleRead`, and the handle calls it again. A
+rewind moves a task's files, so its metadata must be read through `run_read` or `run_scan` too.
 """
 
 import time
@@ -321,10 +321,14 @@ def change_patiently(store: BufferStore, function: Callable[[], _T]) -> _T:
 
 
 def read_tasks(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], _T]) -> _T:
-    """Return `function(logs)`. Call it again whenever one of the tasks has changed under it."""
+    """Return `function(logs)`. Call it again whenever one of the tasks has changed under it.
+
+    The logs of one buffer's tasks are all of one timeline.
+    """
     logs = [task.log() for task in tasks]
     for _ in attempts():
         try:
+            _require_one_moment(tasks, logs)
             return function(logs)
         except (StaleRead, DamagedError) as error:
             failed_logs = logs
@@ -335,6 +339,18 @@ def read_tasks(tasks: Sequence[TaskHandle], function: Callable[[list[TaskLog]], 
                 raise
     names = ", ".join(repr(task.name) for task in tasks[:5])
     raise StorageError(f"task {names} turns over faster than this call can read it; read less at once")
+
+
+def _require_one_moment(tasks: Sequence[TaskHandle], logs: list[TaskLog]) -> None:
+    """Raise `StaleRead` if a rewind has come between the fetching of two of these logs.
+
+    A read need not notice that: during a rewind, a reader's log is of the checkpoint, which stays readable.
+    The tasks of different buffers may rightly differ in their timelines, so each task is asked again.
+    """
+    if len({log.timeline for log in logs}) > 1 and any(
+        task.log().timeline != log.timeline for task, log in zip(tasks, logs, strict=True)
+    ):
+        raise StaleRead
 
 
 def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> None:

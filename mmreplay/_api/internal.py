@@ -163,12 +163,16 @@ def steps_of(source: LocalSteps) -> Steps:
 
 def attrs_of(source: LocalSteps) -> Attrs:
     """Return the task's current attrs. The caller must not change the values."""
-    return handle_of(source).log().current_attrs()
+    return handle_of(source).run_read(TaskLog.current_attrs)
 
 
 def labels_of(source: LocalSteps) -> Mapping[str, Label]:
     """Return the task's labels by name, including the one that marks discarded episodes."""
-    return handle_of(source).log().labels.now()
+
+    def read_labels(log: TaskLog) -> Mapping[str, Label]:
+        return log.labels.now()
+
+    return handle_of(source).run_read(read_labels)
 
 
 # Reading steps

@@ -167,10 +167,11 @@ class LocalSteps(Selectable):
 
     def _html_summary(self, title: str, facts: dict[str, str]) -> str:
         """Return what a notebook shows: these facts, the labels and attrs, and a table of the fields."""
-        log = self._handle.log()
-        rows = ((format_path(path), field.shape, field.dtype.name) for path, field in log.fields.items())
-        labels = ", ".join(log.labels.now())
-        shown = {"buffer": self._handle.buffer.path, **facts, "labels": labels, "attrs": log.current_attrs()}
+        fields, labels, attrs = self._handle.run_read(
+            lambda log: (log.fields, log.labels.now(), log.current_attrs())
+        )
+        rows = ((format_path(path), field.shape, field.dtype.name) for path, field in fields.items())
+        shown = {"buffer": self._handle.buffer.path, **facts, "labels": ", ".join(labels), "attrs": attrs}
         return html_summary(title, shown.items(), ("field", "shape", "dtype"), rows)
 
 

@@ -15,6 +15,8 @@ from mmreplay._api.selection import LocalSteps
 from mmreplay._api.transfer import transfer
 from mmreplay._api.writer import Writer
 from mmreplay._engine.durability import metadata_writer, task_changes
+from mmreplay._engine.durability.settled import run_settled
+from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.episodes import episode_columns
@@ -87,8 +89,12 @@ class Task(LocalSteps, BaseTask):
 
     def disk_bytes(self) -> int:
         """Return the number of bytes that the task takes on the disk."""
-        self._handle.log()  # This raises if the buffer is closed or the task was dropped.
-        return self._handle.buffer.store.root.disk_bytes(escape(self.name))
+
+        def measure(store: BufferStore) -> int:
+            self._handle.log()  # This raises if the task was dropped.
+            return store.root.disk_bytes(escape(self.name))
+
+        return run_settled(self._handle.buffer.store, measure)
 
     def _known_fields(self) -> dict[Path, Field]:
         return self._handle.log().fields
@@ -233,9 +239,8 @@ class Task(LocalSteps, BaseTask):
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
         handle = self._handle
         timeline = handle.last_log.timeline
-        handle.run_read(
-            TaskLog.require_episodes
-        )  # Labels are refused while it is unclear where episodes end.
+        # Labels are refused while it is unclear where episodes end.
+        handle.run_read(TaskLog.require_episodes)
 
         def label(root: BufferDirectory, log: TaskLog) -> None:
             metadata_writer.label_episodes(root, log, handle.without_abandoned(ids, log, timeline), labels)
@@ -358,11 +363,10 @@ class Task(LocalSteps, BaseTask):
         return f"<mmreplay.Task {self.name!r} in {self._handle.buffer.path}>"
 
     def _repr_html_(self) -> str:
-        log = self._handle.log()
-        count = len(self)
+        log, count, offsets = self._handle.run_read(lambda log: (log, self._count(log), log.consumers.now()))
         start, stop = log.bounds()
         discarded = stop - start - count
-        consumers = [f"{name} at {offset.next_id:,}" for name, offset in log.consumers.now().items()]
+        consumers = [f"{name} at {offset.next_id:,}" for name, offset in offsets.items()]
         facts = {
             "steps": f"{count:,}, of {stop:,} ever added",
             "capacity": f"{log.capacity:,}" if log.capacity else "unbounded",

@@ -36,7 +36,7 @@ def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
     reading = TimelineGuard(handle_of(source).buffer, "the copy")
     dest = _SharedDestination(target)
     if not only_new:
-        with reading:
+        with reading, dest.guard:
             chosen = _prepare(source, target, dest)
         return _copy_blocks(source, reading, chosen, dest, earlier=None)
     with target.buffer.store.root.locks.copying(target.id):
@@ -47,7 +47,8 @@ def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
             earlier = target.run_scan(StepIndex.of)
             ended_since = copier.leave_out_copied(handle_of(source).run_read, chosen, earlier)
             labels = _labels_of(source)
-        copier.end_copied_episodes(dest, ended_since, labels)
+        with dest.guard:
+            copier.end_copied_episodes(dest, ended_since, labels)
         return _copy_blocks(source, reading, chosen, dest, earlier)
 
 
@@ -74,7 +75,8 @@ def _copy_blocks(
                 if block is None:
                     return count
                 predecessors = None if earlier is None else origin.run_read(earlier.find, block.predecessors)
-            step_copier.store(block, labels, predecessors)
+            with dest.guard:
+                step_copier.store(block, labels, predecessors)
             count += len(block.ids)
 
 

@@ -5,11 +5,9 @@ before each of its lines in turn, and lets the other party act.
 """
 
 import itertools
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -19,6 +17,7 @@ from mmreplay import errors
 from mmreplay._api.selection import handle_of, step_set_of
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.selector import SelectedSteps, Selector
+from tests.tracing import Tracer
 
 LENGTH = 100  # So few steps begin an episode that a pick falls back on its shortlist.
 TRACED = [
@@ -27,7 +26,7 @@ TRACED = [
     *(f"_sampling/{name}" for name in ("batches", "request", "task_group", "slots", "reading")),
     *(f"_sampling/picks/{name}" for name in ("pick", "independent", "prioritized")),
 ]
-TRACED_FILES = {import_module(f"mmreplay.{name.replace('/', '.')}").__file__ for name in TRACED}
+TRACER = Tracer(TRACED)
 
 
 def is_oldest(episodes):
@@ -99,33 +98,11 @@ CALLS = {
 }
 
 
-def traced(call, act):
-    """Return the call's result. `act(frame)` comes before each of its lines."""
-
-    def trace(frame, event, _):
-        if event == "line":
-            act(frame)
-        return trace if frame.f_code.co_filename in TRACED_FILES else None
-
-    earlier = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        return call()
-    finally:
-        sys.settrace(earlier)
-
-
-def interrupted(call, place, act):
-    """Return the call's result, and whether it had that many lines for `act` to come before."""
-    lines = itertools.count()
-    return traced(call, lambda frame: next(lines) == place and act(frame)), next(lines) > place
-
-
 def everywhere(prepare, call, act):
     """Yield the call's result for each line that `act` can come before."""
     for place in itertools.count():
         prepare()
-        result, has_acted = interrupted(call, place, lambda _: act())
+        result, has_acted = TRACER.interrupted(call, place, lambda _: act())
         yield result
         if not has_acted:
             return
@@ -171,7 +148,7 @@ def check(path, buffer, source_name, call_name, intrusion):
             for _ in range(place % 2 + 2):  # So there is always an odd episode to catch up with.
                 write(1)
             before = wanted()
-            found, has_acted = interrupted(lambda: call(source), place, act)
+            found, has_acted = TRACER.interrupted(lambda: call(source), place, act)
             assert is_right(found, before, wanted()), place
             assert len(source) == len(wanted()), place
             if not has_acted:
@@ -237,7 +214,7 @@ def test_a_rare_window_that_is_replaced_during_the_call_is_not_taken_for_none(bu
     scans = []
     while not scans:  # A draw often finds the window without a scan.
         prepare()
-        assert traced(partial(task.sample, 1, view=view), outrun)["ids"][0, 0] == task.start
+        assert TRACER.traced(partial(task.sample, 1, view=view), outrun)["ids"][0, 0] == task.start
     assert len(scans) == 2
 
 
@@ -294,7 +271,7 @@ def test_evictions_during_every_attempt_do_not_hide_that_there_is_nothing_to_dra
             len(old)  # As another thread would.
 
     with pytest.raises(errors.EmptyError):
-        traced(partial(sample, 1), act)
+        TRACER.traced(partial(sample, 1), act)
     assert 0 < task.start < 2000  # That is the lines of one attempt.
 
 
@@ -302,7 +279,7 @@ def test_a_writer_that_labels_without_a_pause_does_not_starve_a_call(buffer):
     (task := buffer.task("a")).extend(terminals=np.ones(10, bool))
     task.label(np.arange(10), odd=np.arange(10) % 2 == 1)
     odd = task.select(episodes={"odd": True})
-    assert traced(partial(len, odd), lambda _: task.label(0, version=time.monotonic_ns())) == 5
+    assert TRACER.traced(partial(len, odd), lambda _: task.label(0, version=time.monotonic_ns())) == 5
 
 
 def test_priorities_that_are_evicted_twice_in_a_call_are_not_taken_for_zeros(buffer):
@@ -313,7 +290,7 @@ def test_priorities_that_are_evicted_twice_in_a_call_are_not_taken_for_zeros(buf
         if frame.f_code.co_name in ("by_priority", "every") and task.stop < 5000:
             task.extend(x=np.arange(50))
 
-    batch = traced(partial(task.sample, 1, pick=mr.Prioritized()), turn_over)
+    batch = TRACER.traced(partial(task.sample, 1, pick=mr.Prioritized()), turn_over)
     assert batch["ids"][0] >= task.start
 
 
@@ -327,6 +304,6 @@ def test_an_interrupt_in_a_catch_up_that_changes_nothing_leaves_the_selection_us
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        traced(partial(members.catch_up, members.log()), interrupt)
+        TRACER.traced(partial(members.catch_up, members.log()), interrupt)
     with pytest.raises(errors.EmptyError):
         ended.sample(1, view=mr.Sequence(2))
