@@ -82,6 +82,15 @@ def record_of(checkpoint: Checkpoint) -> CheckpointRecord:
     return checkpoint._record  # noqa: SLF001
 
 
+def checked_checkpoint_id(checkpoint: Any) -> str:
+    """Return the id that the argument `checkpoint` of `rewind` names."""
+    if isinstance(checkpoint, Checkpoint):
+        return checkpoint.id
+    if not isinstance(checkpoint, str):
+        raise ArgumentTypeError(f"checkpoint must be a Checkpoint or its id, not {checkpoint!r:.60}")
+    return checkpoint.strip()  # An id that is read from a file may end in a newline.
+
+
 def path_until_exit() -> str:
     """Return a free path in a temporary folder that is deleted when this process exits."""
     stack, lineage = ExitStack(), system.lineage()

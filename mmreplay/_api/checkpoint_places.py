@@ -1,13 +1,12 @@
 """`CheckpointPlaces`: finds a buffer's checkpoints in its own directory and at a backup, and fetches them."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from errno import ENOENT
 from functools import partial
 from typing import Any
 
-from mmreplay._api.checkpoint import Checkpoint, path_until_exit, record_of
+from mmreplay._api.checkpoint import Checkpoint, checked_checkpoint_id, path_until_exit, record_of
 from mmreplay._api.upload import Upload
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.checkpoints import folder, remote
@@ -16,16 +15,15 @@ from mmreplay._engine.copies.checkpoints.rewinding import require_own
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._format.checkpoint import CheckpointRecord, is_undo
 from mmreplay._util.classes import Closing
-from mmreplay._util.urls import checked_url
-from mmreplay.errors import ArgumentTypeError, DamagedError, NotFoundError, StorageError
+from mmreplay._util.urls import Url, absolute_url
+from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 
 
 class BackupLocation:
     """The arguments `backup` and `storage_options`, checked. A relative path is made absolute."""
 
-    def __init__(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> None:
-        text = checked_url("backup", url)
-        self._url = text if "://" in text else os.path.abspath(os.path.expanduser(text))
+    def __init__(self, url: Url, storage_options: Mapping[str, Any] | None) -> None:
+        self._url = absolute_url("backup", url)
         self._storage_options = storage_options
 
     def open(self) -> BackupRepository:
@@ -42,6 +40,12 @@ class BackupLocation:
             path = path_until_exit()
             remote.fetch_user_files(repository, found, path)
         return path
+
+
+def require_backup_for(storage_options: Mapping[str, Any] | None, backup: Url | None) -> None:
+    """Refuse `storage_options` that would have no effect."""
+    if backup is None and storage_options is not None:
+        raise ArgumentError("storage_options are for a backup's URL; pass backup= too")
 
 
 def describe(
@@ -118,14 +122,9 @@ class CheckpointPlaces(Closing):
         """Return the record for the argument `checkpoint` of `rewind`, or None if there is no default."""
         if isinstance(wanted, Checkpoint):
             require_own(self._store, record_of(wanted).buffer_uid, f"checkpoint {wanted.id}")
-            wanted = wanted.id
-        elif wanted is None:
-            wanted = self.default_id()
-        elif not isinstance(wanted, str):
-            raise ArgumentTypeError(f"checkpoint must be a Checkpoint or its id, not {wanted!r:.60}")
+        wanted = self.default_id() if wanted is None else checked_checkpoint_id(wanted)
         if wanted is None:
             return None
-        wanted = wanted.strip()  # An id that is read from a file may end in a newline.
         if wanted not in self.ids:
             places = self._store.root.path + (f" and {self._repository.name}" if self._repository else "")
             advice = "" if self._repository else " If it is at a backup, pass backup=."

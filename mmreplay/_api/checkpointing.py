@@ -1,6 +1,5 @@
 """`Checkpointing`: the calls `checkpoint`, `checkpoints` and `rewind` of a local buffer."""
 
-import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from mmreplay._api.checkpoint import Checkpoint
-from mmreplay._api.checkpoint_places import BackupLocation, CheckpointPlaces, describe
+from mmreplay._api.checkpoint_places import BackupLocation, CheckpointPlaces, describe, require_backup_for
 from mmreplay._api.handle_state import Picks, checked_picks, prepare_restoring, state_of
 from mmreplay._api.handles import BufferHandle, change_patiently
 from mmreplay._api.upload import Upload
@@ -20,9 +19,8 @@ from mmreplay._engine.copies.checkpoints.user_files import FileSource, checked_f
 from mmreplay._files import staging
 from mmreplay._format.checkpoint import CheckpointRecord, new_id
 from mmreplay._util.arguments import checked_flag, whole_number
+from mmreplay._util.urls import Url
 from mmreplay.errors import ArgumentError, Error, ReadOnlyError, StorageError
-
-Url = str | os.PathLike[str]
 
 
 class Checkpointing(ABC):
@@ -121,20 +119,11 @@ class Checkpointing(ABC):
                 error.add_note(f"Checkpoint {record.id} {where} has not reached its backup.")
                 raise
 
-        upload = earlier_failure = None
-        try:
-            handle.finish_uploads()
-        except Error as error:
-            earlier_failure = error
-        if wait:
+        with handle.uploads.next_in_line(record.id):
+            if not wait:
+                return handle.uploads.start(record.id, partial(send, stack.pop_all()))
             send(stack.pop_all())
-        else:
-            upload = Upload(record.id, partial(send, stack.pop_all()))
-            handle.uploads.add(upload)
-        if earlier_failure is not None:
-            earlier_failure.add_note(f"This call has taken checkpoint {record.id} all the same.")
-            raise earlier_failure
-        return upload
+        return None
 
     def checkpoints(
         self, backup: Url | None = None, *, storage_options: Mapping[str, Any] | None = None
@@ -230,8 +219,7 @@ class Checkpointing(ABC):
 
 
 def _checked_backup(url: Url | None, storage_options: Mapping[str, Any] | None) -> BackupLocation | None:
-    if url is None and storage_options is not None:
-        raise ArgumentError("storage_options are for a backup's URL; pass backup= too")
+    require_backup_for(storage_options, url)
     return None if url is None else BackupLocation(url, storage_options)
 
 

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay._api.open_episodes import WriterRegistry
-from mmreplay._api.upload import Upload
+from mmreplay._api.upload import Uploads
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, BackupDirectory
 from mmreplay._engine.durability import task_changes
 from mmreplay._engine.durability.store import BufferStore
@@ -31,7 +31,7 @@ from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead, StalledProcess, attempts
-from mmreplay.errors import ClosedError, DamagedError, Error, NotFoundError, StorageError, UnknownTaskError
+from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
 _OpenLog = Callable[[str, int], TaskLog]  # It takes a task's name and id.
@@ -63,7 +63,7 @@ class BufferHandle:
         handle = weakref.proxy(self)  # A cycle would put off the closing of a buffer that is no longer used.
         self.writers = WriterRegistry(lambda: handle.store.root.timeline())
         self.rewound_to: str | None = None  # The id of the last rewind's checkpoint, until the next is taken.
-        self.uploads: set[Upload] = set()  # There are several only if calls of `checkpoint` have overlapped.
+        self.uploads = Uploads()
 
     @property
     def path(self) -> str:
@@ -98,24 +98,12 @@ class BufferHandle:
         """Wait for uploads, then close the store, and then the consumers. A failure stops none of that."""
         try:
             try:
-                self.finish_uploads()
+                self.uploads.finish()
             finally:
                 self._store.close()
         finally:
             for consumer in list(self.consumers):
                 consumer.close()
-
-    def finish_uploads(self) -> None:
-        """Wait for the checkpoints that are being sent, and raise a failure that has not been raised yet."""
-        failures = []
-        for upload in list(self.uploads):
-            try:
-                upload.finish()
-            except Error as error:
-                failures.append(error)
-            self.uploads.discard(upload)
-        if failures:
-            raise failures[0]
 
     @property
     def closed(self) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from mmreplay._api.base.buffer import BaseBuffer, TaskSpec
 from mmreplay._api.internal import declare_fields
+from mmreplay._api.upload import Uploads
 from mmreplay._sampling.mixing import apportion
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.checkpointing import ShardedCheckpointing
@@ -35,6 +36,7 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing
         self._cluster = cluster
         self._sampler = ShardSampler(cluster, checked_seed(seed))
         self._tasks: dict[str, ShardedTask] = {}
+        self._uploads = Uploads()
         self._is_owner = True  # An unpickled copy is not, and leaves the shards running when it is closed.
         greeting = ("create" if is_new else "node",)
         for number, node in cluster.ask(greeting, patient=True, in_any_timeline=True).items():
@@ -51,7 +53,7 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing
             cluster.catch_up()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tasks": {}, "_is_owner": False, "_upload": None}
+        return {**vars(self), "_tasks": {}, "_is_owner": False}
 
     @property
     def path(self) -> str:
@@ -185,7 +187,9 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing
             return
         closing = dict.fromkeys(range(cluster.count) if self._is_owner else (), ("on_buffer", "close"))
         try:
-            call_all([self._flush_writers, self._finish_upload, partial(cluster.call, closing, patient=True)])
+            call_all(
+                [self._flush_writers, self._uploads.finish, partial(cluster.call, closing, patient=True)]
+            )
         finally:
             cluster.closed = True
             if self._is_owner:
@@ -199,5 +203,7 @@ def buffer_of(steps: ShardedSteps) -> ClusterBuffer:
     """Return the buffer of a task or selection, with the same random state. It does not own the shards."""
     buffer, sampler = object.__new__(ClusterBuffer), steps._sampler  # noqa: SLF001
     tasks = {steps.name: steps} if isinstance(steps, ShardedTask) else {}
-    vars(buffer).update(_cluster=sampler.cluster, _sampler=sampler, _tasks=tasks, _is_owner=False)
+    vars(buffer).update(
+        _cluster=sampler.cluster, _sampler=sampler, _tasks=tasks, _uploads=Uploads(), _is_owner=False
+    )
     return buffer

@@ -1,18 +1,18 @@
 """`ShardedCheckpointing`: the calls `checkpoint`, `checkpoints` and `rewind` of a sharded buffer."""
 
-import os
 import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from errno import ENOENT
 from functools import partial
 from typing import Any
 
-from mmreplay._api.checkpoint import Checkpoint, record_of
+from mmreplay._api.checkpoint import Checkpoint, checked_checkpoint_id, record_of
+from mmreplay._api.checkpoint_places import require_backup_for
 from mmreplay._api.handle_state import Picks, checked_picks, prepare_restoring, state_of
-from mmreplay._api.upload import Upload
+from mmreplay._api.upload import Uploads
 from mmreplay._engine.copies.checkpoints.user_files import FileSource, checked_files, save_files
 from mmreplay._files import staging
 from mmreplay._format.checkpoint import CheckpointRecord, HandleState, UserFiles, is_undo, new_id
@@ -31,9 +31,8 @@ from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.timeline import Timeline
 from mmreplay._util.arguments import checked_flag, whole_number
 from mmreplay._util.retries import attempts
-from mmreplay.errors import ArgumentError, ArgumentTypeError, Error, NotFoundError, StorageError
-
-Url = str | os.PathLike[str]
+from mmreplay._util.urls import Url
+from mmreplay.errors import Error, NotFoundError, StorageError
 
 
 class ShardedCheckpointing(ABC):
@@ -41,7 +40,7 @@ class ShardedCheckpointing(ABC):
 
     _cluster: Cluster
     _sampler: ShardSampler
-    _upload: tuple[str, Upload] | None = None  # The last checkpoint that was sent in the background.
+    _uploads: Uploads
 
     @abstractmethod
     def _flush_writers(self) -> None:
@@ -93,35 +92,17 @@ class ShardedCheckpointing(ABC):
         restore_state(self._sampler.random, state.rng_state)
         self._sampler.begin_afresh()
 
-        earlier_failure = None
-        if rounds.backup is not None:
-            try:
-                self._finish_upload()
-            except Error as error:
-                earlier_failure = error
-        with suppress(StorageError):  # The checkpoint is whole, and the next one prunes the old ones too.
-            rounds.remove(
-                timeline, displaced_ids(rounds.local_ids(), keep, record.spared) - self._being_sent()
-            )
         upload = None
-        if rounds.backup is not None and wait:
-            _send(rounds, record)
-        elif rounds.backup is not None:
-            upload = Upload(record.id, partial(_send, rounds, record))
-            self._upload = record.id, upload
-        if earlier_failure is not None:
-            earlier_failure.add_note(f"This call has taken checkpoint {record.id} all the same.")
-            raise earlier_failure
+        with nullcontext() if rounds.backup is None else self._uploads.next_in_line(record.id):
+            with suppress(StorageError):  # The checkpoint is whole, and the next one prunes the old ones too.
+                old = displaced_ids(rounds.local_ids(), keep, record.spared)
+                rounds.remove(timeline, old - self._uploads.running_ids())
+            if rounds.backup is not None and wait:
+                _send(rounds, record)
+            elif rounds.backup is not None:
+                upload = self._uploads.start(record.id, partial(_send, rounds, record))
         self._sampler.rewound_to = None
         return Checkpoint(record, partial(rounds.fetch_files, record), upload)
-
-    def _being_sent(self) -> set[str]:
-        return {self._upload[0]} if self._upload and self._upload[1].is_running else set()
-
-    def _finish_upload(self) -> None:
-        """Wait for the checkpoint that is being sent, and raise its failure unless that has been raised."""
-        if self._upload is not None:
-            self._upload[1].finish()
 
     def checkpoints(
         self, backup: Url | None = None, *, storage_options: Mapping[str, Any] | None = None
@@ -203,8 +184,7 @@ class ShardedCheckpointing(ABC):
         return Checkpoint(record, lambda: folder)
 
     def _rounds(self, backup: Url | None, storage_options: Mapping[str, Any] | None) -> CheckpointRounds:
-        if backup is None and storage_options is not None:
-            raise ArgumentError("storage_options are for a backup's URL; pass backup= too")
+        require_backup_for(storage_options, backup)
         return CheckpointRounds(
             self._cluster, None if backup is None else ShardedBackup(backup, storage_options)
         )
@@ -224,10 +204,7 @@ class ShardedCheckpointing(ABC):
             return default_id(ids)
         if isinstance(wanted, Checkpoint):
             rounds.ask({0: ("require_own", wanted.id, record_of(wanted).buffer_uid)})
-            wanted = wanted.id
-        elif not isinstance(wanted, str):
-            raise ArgumentTypeError(f"checkpoint must be a Checkpoint or its id, not {wanted!r:.60}")
-        wanted = wanted.strip()
+        wanted = checked_checkpoint_id(wanted)
         if wanted not in ids:
             advice = "" if rounds.backup else " If it is at a backup, pass backup=."
             raise NotFoundError(

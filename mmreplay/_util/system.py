@@ -117,6 +117,11 @@ def rmtree_in(directory: OpenFile, name: str) -> None:
     shutil.rmtree(name, dir_fd=directory.fd)
 
 
+def is_same_file_in(one: OpenFile, other: OpenFile, name: str) -> bool:
+    """Return whether two directories have the same file under that name, by a hard link."""
+    return os.path.samestat(stat_in(one, name), stat_in(other, name))
+
+
 def disk_bytes_in(directory: OpenFile, name: str) -> int:
     """Return the disk space that a subdirectory takes. A file counts once, however many links it has there.
 

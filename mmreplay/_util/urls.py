@@ -7,6 +7,9 @@ from urllib.parse import unquote
 
 from mmreplay.errors import ArgumentError, ArgumentTypeError
 
+Url = str | os.PathLike[str]
+"""A URL as a user gives it, or a local path in its place."""
+
 # This matches the login in a URL, such as `user:password@`. A login usually ends at the last @ before the
 # path. But a colon that no port follows begins a password, which may hold slashes. The login then ends at the
 # last @ in the whole URL.
@@ -30,6 +33,12 @@ def checked_url(name: str, url: Any) -> str:
         raise ArgumentError(f"{name} must be a path or a URL, not {redact_url(text)!r}")
     refuse_collapsed_url(name, text)
     return text
+
+
+def absolute_url(name: str, url: Any) -> str:
+    """Do as `checked_url` does, and make a local path absolute, so that it needs no working directory."""
+    text = checked_url(name, url)
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
 def refuse_collapsed_url(name: str, text: str) -> None:

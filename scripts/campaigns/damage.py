@@ -85,6 +85,12 @@ def _harm(path: Path, rng: random.Random) -> tuple[Path, bool, str]:
         file = rng.choice(files + ours * 3)
         offset = rng.randrange(128 if "cursor" in file.name else file.stat().st_size)
         content = bytes([file.read_bytes()[offset] ^ 1 << rng.randrange(8)])
+    spoil(file, way, offset, content)
+    return file, False, f"{way} at {offset}: {content.hex()}"
+
+
+def spoil(file: Path, way: str, offset: int, content: bytes) -> None:
+    """Delete the file, cut it at the offset, or in any other way write the content there."""
     if way == "delete":
         file.unlink()
     elif way == "cut":
@@ -93,7 +99,6 @@ def _harm(path: Path, rng: random.Random) -> tuple[Path, bool, str]:
         with open(file, "r+b") as opened:
             opened.seek(offset)
             opened.write(content)
-    return file, False, f"{way} at {offset}: {content.hex()}"
 
 
 def _numbers(node: object) -> object:

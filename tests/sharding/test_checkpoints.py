@@ -8,6 +8,7 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._api.upload import Upload
 from mmreplay._engine.copies.checkpoints import folder, rewinding
 from mmreplay._engine.durability import rewinding as swapping
 from mmreplay._sharding.checkpoints.rewinder import ShardRewinder
@@ -153,6 +154,23 @@ def test_what_belongs_to_another_buffer_is_refused(buffer, tmp_path):
 def test_close_raises_the_failure_of_a_background_upload(buffer, tmp_path):
     os.mkdir(tmp_path / "backup")
     (tmp_path / "backup/shard-1-of-2").touch()
+    buffer.checkpoint(backup=tmp_path / "backup", wait=False)
+    with pytest.raises(errors.StorageError, match="has not reached its backup"):
+        buffer.close()
+
+
+def test_close_reports_an_upload_that_another_call_has_overlapped(buffer, tmp_path, monkeypatch):
+    """The inner call stands for a signal handler, or for another thread."""
+    os.mkdir(tmp_path / "broken")
+    (tmp_path / "broken/shard-1-of-2").touch()
+    start = Upload.__init__
+
+    def overlap(*arguments):
+        monkeypatch.setattr(Upload, "__init__", start)
+        buffer.checkpoint(backup=tmp_path / "broken", wait=False)
+        start(*arguments)
+
+    monkeypatch.setattr(Upload, "__init__", overlap)
     buffer.checkpoint(backup=tmp_path / "backup", wait=False)
     with pytest.raises(errors.StorageError, match="has not reached its backup"):
         buffer.close()

@@ -4,8 +4,6 @@ Usually that is the checkpoint's `stop`. But an undo, or a checkpoint from a fut
 abandoned, has steps of its own at lower ids too. A late update must not reach those.
 """
 
-import os
-
 import numpy as np
 
 from mmreplay._engine.live.buffer_directory import BufferDirectory
@@ -31,7 +29,7 @@ def _compare(old_files: core.Directory, old: TaskRecord, new_files: core.Directo
     links = new.layout.links
     for chunk in links.chunks(start, stop) if start < stop else ():
         name, first = links.chunk_name(chunk), chunk * links.chunk_rows
-        if os.path.samestat(system.stat_in(old_files, name), system.stat_in(new_files, name)):
+        if system.is_same_file_in(old_files, new_files, name):
             continue
         contents = [files.read(name, links.chunk_bytes) or b"" for files in (old_files, new_files)]
         if any(len(content) != links.chunk_bytes for content in contents):

@@ -43,11 +43,13 @@ def swap_in(
     root: BufferDirectory,
     staged: str,
     catalog: Catalog,
-    rewinding: Rewinding,
+    checkpoint_id: str,
+    undo_id: str | None,
     describe_undo: Callable[[Bounds], dict[str, bytes]],
 ) -> None:
     """Replace the buffer's tasks by those of the synced buffer at `staged`, which has that catalog.
 
+    That buffer is a copy of the checkpoint with that id. Without an `undo_id`, the old tasks are deleted.
     `describe_undo` gets the old tasks' last bounds, and returns the documents that make their directories a
     checkpoint. It may raise an error to refuse the rewind. All tasks that can be attached must have been.
     """
@@ -56,11 +58,8 @@ def swap_in(
         remove_orphan(root, old, name)
     remove_staged(root)
     with closing(BufferDirectory(staged, "r")) as new:
-        old_tasks = [
-            (name, task_id, min(stop, first_changed_id(root, new, name)))
-            for name, task_id, stop in rewinding.old_tasks
-        ]
-    rewinding = rewinding._replace(old_tasks=old_tasks)
+        old_tasks = [(name, id, first_changed_id(root, new, name)) for name, id in old.task_ids.items()]
+    rewinding = Rewinding(checkpoint_id, undo_id, root.timeline() + 1, old_tasks)
     with _holding_off_writers(root) as cursors:
         documents = describe_undo(_commit_old_tasks(root, cursors))
         folders = [_STAGED, _OLD, f"{_OLD}/{CHECKPOINT}"]

@@ -18,7 +18,7 @@ from mmreplay._sharding.checkpoints import transfer
 from mmreplay._sharding.cluster import SHARD_NAME, Call, Cluster, shard_name
 from mmreplay._sharding.timeline import Timeline
 from mmreplay._util.retries import polls
-from mmreplay._util.urls import checked_url, redact_url
+from mmreplay._util.urls import Url, absolute_url, redact_url
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
 
 _LONGEST_NAP_S = 0.05
@@ -27,10 +27,8 @@ _LONGEST_NAP_S = 0.05
 class ShardedBackup:
     """The arguments `backup` and `storage_options`, checked. Each shard has a folder at that URL."""
 
-    def __init__(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> None:
-        text = checked_url("backup", url)
-        # Other nodes have other working directories.
-        self.url = text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    def __init__(self, url: Url, storage_options: Mapping[str, Any] | None) -> None:
+        self.url = shared_url("backup", url)
         self._storage_options = storage_options
 
     def of_shard(self, number: int, count: int) -> BackupLocation:
@@ -62,6 +60,11 @@ class ShardedBackup:
             raise ArgumentError(
                 f"the backup at {redact_url(self.url)} is that of a buffer without shards; use another URL"
             )
+
+
+def shared_url(name: str, url: Any) -> str:
+    """Return the URL or path under which each shard has a folder, such that any node finds it."""
+    return absolute_url(name, url).rstrip("/") or "/"
 
 
 def _newest_number(repository: BackupRepository, whole: list[str]) -> int:

@@ -11,10 +11,10 @@ import ray
 from mmreplay._api.buffer import open
 from mmreplay._api.restore import restore
 from mmreplay._sharding.buffer import ClusterBuffer
-from mmreplay._sharding.checkpoints.rounds import ShardedBackup
+from mmreplay._sharding.checkpoints.rounds import ShardedBackup, shared_url
 from mmreplay._sharding.cluster import MAX_SHARDS, SHARD_NAME, shard_name
 from mmreplay._util.arguments import checked_sync_every, real_number, whole_number
-from mmreplay._util.urls import checked_url, redact_url
+from mmreplay._util.urls import absolute_url, redact_url
 from mmreplay.errors import ArgumentError, NotFoundError
 from mmreplay.integrations.ray._cluster import RayCluster, find_nodes, living_nodes, run_on_nodes
 from mmreplay.types import Backup
@@ -90,7 +90,7 @@ class ShardedBuffer(ClusterBuffer):
 
         Each node sends its shard to a folder under `url`, and goes on serving. All shards must be there.
         """
-        url, cluster = _absolute(checked_url("url", url)), self._cluster
+        url, cluster = shared_url("url", url), self._cluster
         self.flush()
         nodes = cluster.ask(("node",), of_all=True)
         calls = [(nodes[n], cluster.directory(n), shard_name(n, cluster.count)) for n in range(cluster.count)]
@@ -122,7 +122,7 @@ class ShardedBuffer(ClusterBuffer):
         The shards are spread over `nodes`, which may be fewer or more than before. The `options` go to the
         constructor.
         """
-        url, path = _absolute(checked_url("source", source)), _checked_path(path)
+        url, path = shared_url("source", source), _checked_path(path)
         usable = _checked_nodes(nodes)
         backup = ShardedBackup(url, storage_options)
         names = backup.names()
@@ -147,16 +147,11 @@ class ShardedBuffer(ClusterBuffer):
         return cls(path, nodes=nodes, **options)
 
 
-def _absolute(url: str) -> str:
-    """Make a local path absolute, since other nodes have other working directories."""
-    return url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
-
-
 def _checked_path(path: Any) -> str:
-    text = checked_url("path", path)
+    text = absolute_url("path", path)
     if "://" in text:
         raise ArgumentError(f"{redact_url(text)!r} is not a path; shards lie on their nodes' own disks")
-    return _absolute(text)
+    return text
 
 
 def _checked_nodes(nodes: Sequence[str] | None) -> list[str]:

@@ -7,7 +7,6 @@ another has just loaded, the user is warned.
 """
 
 import json
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,13 +17,14 @@ from weakref import WeakSet
 from mmreplay._api import internal
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.buffer import Buffer
+from mmreplay._api.checkpoint_places import require_backup_for
 from mmreplay._api.mix import Mix
 from mmreplay._api.selection import LocalSteps
 from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sharding.buffer import ClusterBuffer
 from mmreplay._sharding.buffer import buffer_of as sharded_buffer_of
-from mmreplay._util.arguments import checked_flag, checked_path, whole_number
-from mmreplay._util.urls import checked_url
+from mmreplay._util.arguments import checked_flag, whole_number
+from mmreplay._util.urls import Url, absolute_url
 from mmreplay.errors import ArgumentError, DataWarning, NotFoundError, ReadOnlyError
 
 _Stops = dict[str, int]  # The `stop` of some tasks, by name.
@@ -43,7 +43,7 @@ class CheckpointOptions:
 
 
 def checked_options(
-    keep: int, backup: str | os.PathLike[str] | None, storage_options: Mapping[str, Any] | None, rewind: bool
+    keep: int, backup: Url | None, storage_options: Mapping[str, Any] | None, rewind: bool
 ) -> CheckpointOptions:
     keep = whole_number("keep", keep, 0)
     if keep == 1:
@@ -51,11 +51,8 @@ def checked_options(
             "keep=1 would remove the checkpoint of your last saved state before the next state is written; "
             "pass at least 2, or 0 to take no checkpoints"
         )
-    if backup is None and storage_options is not None:
-        raise ArgumentError("storage_options are for a backup's URL; pass backup= too")
-    if backup is not None:
-        backup = checked_url("backup", backup)
-        backup = backup if "://" in backup else checked_path("backup", backup)
+    require_backup_for(storage_options, backup)
+    backup = None if backup is None else absolute_url("backup", backup)
     return CheckpointOptions(keep, backup, storage_options, checked_flag("rewind", rewind))
 
 

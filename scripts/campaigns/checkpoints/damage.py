@@ -16,6 +16,7 @@ import mmreplay as mr
 from campaigns import workload
 from campaigns.checkpoints import promises
 from campaigns.checkpoints.history import Round, make_original, state_of
+from campaigns.damage import spoil
 from campaigns.system import BrokenPromise, apart, require
 from mmreplay._format.names import CHECKPOINT, CHECKPOINTS
 
@@ -46,14 +47,7 @@ def _harm(folder: Path, rng: random.Random) -> str:
     status, way = file.stat(), rng.choice(("flip", "flip", "rot", "cut", "delete"))
     content = file.read_bytes()
     offset = rng.randrange(len(content.rstrip(b"\0")) or 1)  # The rest is mostly a hole.
-    if way == "delete":
-        file.unlink()
-    elif way == "cut":
-        os.truncate(file, offset)
-    else:
-        with open(file, "r+b") as opened:
-            opened.seek(offset)
-            opened.write(bytes([content[offset] ^ 1 << rng.randrange(8)]))
+    spoil(file, way, offset, bytes([content[offset] ^ 1 << rng.randrange(8)]))
     if way == "rot":  # A failing disk does not move the file's time.
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     return f"{way} at {offset} of {file}"

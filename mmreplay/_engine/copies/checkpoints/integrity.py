@@ -182,7 +182,7 @@ def _flaws(
                 return name in stamps and not is_unaltered(root.directory, stamps, name)
             # The chunk was checked if the buffer has the very same file, and has evicted none of its rows.
             with suppress(OSError, Error):
-                if checked and _is_same_file(checked, root, name):
+                if checked and system.is_same_file_in(checked.directory, root.directory, name):
                     return start_in_checked(task.name, task.id) > max(chunk * array.chunk_rows, task.start)
             return True
 
@@ -194,10 +194,6 @@ def _flaws(
                 yield _flaw_for(error, Flaw(name, _ALTERED, task_record_name(name)))
             else:
                 yield from _flaws_in_task(root, task, stamps, is_suspect, _NEWEST_BYTES // len(task_ids))
-
-
-def _is_same_file(one: BufferDirectory, other: BufferDirectory, name: str) -> bool:
-    return os.path.samestat(system.stat_in(one.directory, name), system.stat_in(other.directory, name))
 
 
 def _flaws_in_task(

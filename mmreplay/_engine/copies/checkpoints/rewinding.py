@@ -20,7 +20,6 @@ from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.buffer_directory import SECOND_NS, BufferDirectory
 from mmreplay._format import record as task_record
-from mmreplay._format.catalog import Rewinding
 from mmreplay._format.checkpoint import CheckpointRecord, HandleState, displaced, is_undo, new_id, record_name
 from mmreplay._format.names import ZARR_JSON, escape
 from mmreplay._kernel import core
@@ -125,10 +124,8 @@ def _swap(
         catalog = replace(old, rng_state=json.dumps(state.rng_state))
         return {ZARR_JSON: catalog.encode(), record_name(undo_id): undo.encode()}
 
-    old_tasks = [(name, id, record.bounds.get(name, (0, 0))[1]) for name, id in old.task_ids.items()]
-    rewinding = Rewinding(record.id, undo_id, root.timeline() + 1, old_tasks)
     catalog = replace(captured.catalog, format=max(old.format, captured.catalog.format))
-    swap_in(root, captured.path, catalog, rewinding, describe_undo)
+    swap_in(root, captured.path, catalog, record.id, undo_id, describe_undo)
 
 
 def prune_undos(store: BufferStore, record: CheckpointRecord) -> None:
