@@ -53,6 +53,23 @@ def buffer(path):
 
 
 @pytest.fixture
+def before(monkeypatch):
+    """Gives a function that has an action run just before the next call of another function."""
+
+    def arrange(owner, name, action):
+        original = getattr(owner, name)
+
+        def act_first(*arguments, **options):
+            monkeypatch.setattr(owner, name, original)
+            action()
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, act_first)
+
+    return arrange
+
+
+@pytest.fixture
 def tiny_chunks(monkeypatch):
     for name, value in TINY_CHUNKS.items():
         monkeypatch.setattr(chunking, name, value)

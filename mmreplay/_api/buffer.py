@@ -260,8 +260,18 @@ class Buffer(BaseBuffer[Task], Checkpointing, Copying):
 
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
         self._handle.store.check(writing=True)
+        known = self._tasks.copy()
         names = {task_id: name for name, task_id in self._task_ids().items()}
-        by_task = [(handle_of(self[names[id]]), ids, values) for id, ids, values in parts if id in names]
+
+        def was_anothers(task_id: int) -> bool:
+            """Return whether this object last knew the id as another task's, as before a rewind."""
+            task = known.get(names[task_id])
+            return (task is None or task.id != task_id) and any(each.id == task_id for each in known.values())
+
+        late = {id for id, _, _ in parts if id in names and was_anothers(id)}
+        # Getting a task brings its id up to date, so that the next call is not taken for late.
+        handles = {id: handle_of(self[names[id]]) for id, _, _ in parts if id in names}
+        by_task = [(handles[id], ids, values) for id, ids, values in parts if id in names and id not in late]
         update_task_priorities(by_task)
 
     def _read_tasks(self, names: Iterable[str] | None, function: Callable[[list[TaskLog]], _T]) -> _T:

@@ -207,11 +207,12 @@ class Checkpointing(ABC):
                 store.check(writing=True)
                 places.make_local(record)
                 with rewinding.staged_rewind(store, record) as swap:
-                    change_patiently(store, partial(swap, state_of(handle, named_picks), None))
+                    timeline = change_patiently(store, partial(swap, state_of(handle, named_picks), None))
                 self._follow_rewind()
             else:
                 _require_same_steps(handle, record)
-            restore_state()
+                timeline = store.root.timeline()
+            restore_state(timeline)
             if record.has_steps:
                 with suppress(StorageError):  # The rewind is done, and the next checkpoint prunes them too.
                     rewinding.prune_undos(store, record)

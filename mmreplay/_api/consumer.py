@@ -40,9 +40,7 @@ class Consumer(Closing):
         self._name = name
         self._lock = threading.RLock()
         task.refresh(writing=True)  # This refuses a buffer that is open for reading only.
-        # The claim is a lock on the name, which keeps out any other consumer of that name.
-        self._claim = task.buffer.store.root.locks.claim_consumer(task.id, task.name, name)
-        self._release = weakref.finalize(self, self._claim.close)
+        self._claim_name(task.id)
         task.buffer.consumers.add(self)
         try:
             # This is the offset, with the timeline that its ids belong to.
@@ -52,6 +50,12 @@ class Consumer(Closing):
         except BaseException:
             self.close()
             raise
+
+    def _claim_name(self, task_id: int) -> None:
+        """Take the lock that keeps out any other consumer of this name, for the task under that id."""
+        claim = self._task.buffer.store.root.locks.claim_consumer(task_id, self._task.name, self._name)
+        self._claim, self._release = claim, weakref.finalize(self, claim.close)
+        self._claimed_id = task_id
 
     @property
     def position(self) -> int:
@@ -77,7 +81,14 @@ class Consumer(Closing):
         if self._claim.inherited or not self._release.alive:
             where = "belongs to the process that made it" if self._claim.inherited else "is closed"
             raise ClosedError(f"the consumer {self._name!r} {where}; call task.consumer again")
-        return self._task.log()
+        log = self._task.log()
+        if log.id != self._claimed_id:  # A rewind has given the task another id.
+            with self._lock:
+                if log.id != self._claimed_id:
+                    release = self._release
+                    self._claim_name(log.id)
+                    release()
+        return log
 
     def _current_offset(self, log: TaskLog) -> ConsumerOffset:
         """Return the offset, moved past the steps that were evicted. Those count as missed."""

@@ -46,8 +46,11 @@ def state_of(handle: StatefulHandle, picks: Picks) -> HandleState:
 
 def prepare_restoring(
     handle: StatefulHandle, record: CheckpointRecord, picks: Picks, continue_episodes: bool | None
-) -> Callable[[], None]:
-    """Check the state in a record, and return the function that gives it to the handle after the rewind."""
+) -> Callable[[int], None]:
+    """Check the state in a record, and return the function that gives it to the handle after the rewind.
+
+    That function takes the number of the timeline that the rewind has begun.
+    """
     state = record.state
     positions = {name: state.picks.get(name, "") for name in picks}
     with parsing(f"the state in checkpoint {record.id}"):
@@ -55,13 +58,13 @@ def prepare_restoring(
         for name, pick in picks.items():
             pick.copy().move_to(positions[name])
 
-    def restore() -> None:
+    def restore(timeline: int) -> None:
         restore_state(handle.random, state.rng_state)
         handle.rewound_to = record.id
         for name, pick in picks.items():
             pick.move_to(positions[name])
         if record.has_steps:
             writers = [] if continue_episodes is False else state.writers
-            handle.writers.restore(writers, is_restored=bool(continue_episodes))
+            handle.writers.restore(writers, bool(continue_episodes), timeline)
 
     return restore

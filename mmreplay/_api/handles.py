@@ -34,7 +34,6 @@ from mmreplay._util.retries import StaleRead, StalledProcess, attempts
 from mmreplay.errors import ClosedError, DamagedError, NotFoundError, StorageError, UnknownTaskError
 
 _T = TypeVar("_T")
-_OpenLog = Callable[[str, int], TaskLog]  # It takes a task's name and id.
 
 # The pause before `TaskHandle.change` tries again. It is long because each try holds other processes off.
 _STALLED_RETRY_S = 0.5
@@ -121,15 +120,22 @@ class BufferHandle:
 class TaskHandle:
     """Gives access to the current log of one task. It is safe between threads."""
 
-    def __init__(self, buffer: BufferHandle, name: str, task_id: int | None = None) -> None:
-        """Open the task of that `name`. With a `task_id`, refuse a newer task that has taken the name."""
+    def __init__(
+        self, buffer: BufferHandle, name: str, task_id: int | None = None, timeline: int | None = None
+    ) -> None:
+        """Open the task of that `name`.
+
+        With a `task_id`, refuse a newer task that has taken the name, unless the buffer has been rewound
+        since the `timeline` in which the task had that id.
+        """
         self.buffer = buffer
         self.random = buffer.random
         self.name = name
         store = buffer.store
         store.check(writing=False)
-        timeline = store.root.timeline()
-        self.last_log = self._find_log(store, store.log, store.root.task_id(name, task_id), timeline)
+        timeline = store.root.timeline() if timeline is None else timeline
+        task_id = store.root.task_id(name) if task_id is None else task_id
+        self.last_log = self._by_id(store.log, task_id, timeline)
         """The log as of the last refresh, for the fast paths. If it is stale, the kernel refuses it."""
         self._abandoned = range(0)  # The ids that a rewind has taken back, and may have given out again.
         self._late_ids: tuple[Ids, float] | None = None  # The last ids from before it, and when they came.
@@ -147,28 +153,35 @@ class TaskHandle:
     def refresh(self, writing: bool = False) -> TaskLog:
         """Ask the store for the current log. With `writing`, raise an error if the store cannot write."""
         store = self.buffer.store
-        return self._follow(store, lambda name, task_id: store.log(name, task_id, writing))
+        return self._follow(lambda name, task_id: store.log(name, task_id, writing))
 
-    def _find_log(self, store: BufferStore, open_log: _OpenLog, task_id: int, timeline: int) -> TaskLog:
-        """Return the log of the task that had that id in that timeline. After a rewind, go by its name."""
+    def run_by_id(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Return `function(name, task id, *arguments)`, such as one of the store's changes."""
+        log = self.log()
+        return self._by_id(lambda name, task_id: function(name, task_id, *arguments), log.id, log.timeline)
+
+    def _by_id(self, function: Callable[[str, int], _T], task_id: int, timeline: int) -> _T:
+        """Return `function(name, task id)`, given the id in that timeline. After a rewind, go by the name."""
+        root = self.buffer.store.root
         while True:
             try:
-                return open_log(self.name, task_id)
+                return function(self.name, task_id)
             except UnknownTaskError:
-                earlier, timeline = timeline, store.root.timeline()
+                earlier, timeline = timeline, root.timeline()
                 if timeline == earlier:
                     raise
-            task_ids = store.root.catalog().task_ids
+            task_ids = root.catalog().task_ids
             if self.name not in task_ids:
                 raise UnknownTaskError(
-                    f"{store.root.path} was rewound to a checkpoint that has no task {self.name!r}"
+                    f"{root.path} was rewound to a checkpoint that has no task {self.name!r}, or the task "
+                    "was dropped since"
                 )
             task_id = task_ids[self.name]
 
-    def _follow(self, store: BufferStore, open_log: _OpenLog) -> TaskLog:
+    def _follow(self, open_log: Callable[[str, int], TaskLog]) -> TaskLog:
         """Make the task's current log the last log, and note the ids that a rewind has abandoned."""
         old = self.last_log
-        log = self._find_log(store, open_log, old.id, old.timeline)
+        log = self._by_id(open_log, old.id, old.timeline)
         if log.timeline != old.timeline:
             # The old cursor knows only of the first rewind. A second may have gone back further.
             first = old.cursor.abandoned_from if log.timeline == old.timeline + 1 else 0
@@ -178,24 +191,34 @@ class TaskHandle:
 
     def refresh_to_append(self) -> TaskLog:
         """Return the current log for a writer. A task that a rewind has removed is created again, empty."""
-        try:
-            return self.refresh(writing=True)
-        except UnknownTaskError:
-            store, old = self.buffer.store, self.last_log
-            if old.cursor.abandoned_from is None:
-                raise
+        for _ in attempts():
+            try:
+                return self.refresh(writing=True)
+            except UnknownTaskError:
+                if not self._was_removed_by_rewind():
+                    raise
+            self.buffer.store.change(self._create_again)
+        raise StorageError(f"task {self.name!r} is rewound away faster than it can be created again")
 
-        def create() -> None:
-            task_changes.create_task(
-                store.root, self.name, old.capacity, old.fields or None, old.attrs, old.semantics
+    def _was_removed_by_rewind(self) -> bool:
+        """Return whether a rewind may have removed the missing task, as against a `drop`."""
+        old = self.last_log
+        kept_steps = old.cursor.abandoned_from
+        if kept_steps is None:
+            return False
+        # If the only rewind has kept some of its steps, the checkpoint had the task.
+        return kept_steps == 0 or self.buffer.store.root.timeline() > old.timeline + 1
+
+    def _create_again(self) -> None:
+        """Create the task as the last log shows it, but without steps. This needs the metadata lock."""
+        store, old = self.buffer.store, self.last_log
+        task_changes.create_task(
+            store.root, self.name, old.capacity, old.fields or None, old.attrs, old.semantics
+        )
+        if old.alpha is not None:
+            task_changes.prioritize(
+                store.root, store.attach(self.name, store.root.task_id(self.name)), old.alpha
             )
-            if old.alpha is not None:
-                task_changes.prioritize(
-                    store.root, store.attach(self.name, store.root.task_id(self.name)), old.alpha
-                )
-
-        store.change(create)
-        return self.refresh(writing=True)
 
     def without_abandoned(self, ids: Ids, log: TaskLog, timeline: int) -> Ids:
         """Return the ids of an update, with -1 for the steps that a rewind has taken back.
@@ -203,11 +226,12 @@ class TaskHandle:
         `timeline` is that of `last_log` when the call began. If the log's is later, the caller has got its
         ids before the rewind, so they do not mean the steps that have got them since.
         """
-        if not self._abandoned:
+        if not self._abandoned.stop:
             return ids
         if log.timeline != timeline:
             self._late_ids = ids.copy(), time.monotonic()
-        late, first = self._late_ids, self._abandoned.start
+        # `_abandoned` knows only of the last rewind. An earlier one may have gone back further.
+        late, first = self._late_ids, 0 if log.timeline > timeline + 1 else self._abandoned.start
         if not (late and time.monotonic() < late[1] + _LATE_IDS_S and np.array_equal(ids, late[0])):
             first = max(first, log.bounds()[1])
         return np.where((ids >= first) & (ids < self._abandoned.stop), -1, ids)
@@ -220,7 +244,7 @@ class TaskHandle:
         store = self.buffer.store
 
         def run() -> _T:
-            log = self._follow(store, store.attach)
+            log = self._follow(store.attach)
             return function(store.root, log, *arguments)
 
         return change_patiently(store, run)
@@ -231,9 +255,11 @@ class TaskHandle:
             self.refresh(writing=True)
         return self.run_read(function, *arguments)
 
-    def run_update(self, function: Callable[..., _T], ids: Ids, *arguments: Any) -> _T:
-        """Return `function(log, ids, *arguments)` as `run_write` does, but skip abandoned steps."""
-        timeline = self.last_log.timeline
+    def run_update(self, function: Callable[..., _T], ids: Ids, timeline: int, *arguments: Any) -> _T:
+        """Return `function(log, ids, *arguments)` as `run_write` does, but skip abandoned steps.
+
+        `timeline` is that of `last_log` when the user's call began.
+        """
         return self.run_write(
             lambda log: function(log, self.without_abandoned(ids, log, timeline), *arguments)
         )
@@ -257,7 +283,7 @@ class TaskHandle:
                 return function(log, *arguments)
             finally:
                 if log.cursor.abandoned_from is not None:
-                    raise StaleRead  # The function may have read the labels of the next timeline.
+                    raise StaleRead  # A frozen log reads on in the abandoned steps.
 
         try:
             return scan(self.log())
@@ -265,7 +291,8 @@ class TaskHandle:
             return read_tasks([self], lambda logs: logs[0].with_frozen_bounds(scan))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskHandle, (self.buffer, self.name, self.id)
+        log = self.last_log
+        return TaskHandle, (self.buffer, self.name, log.id, log.timeline)
 
 
 class TaskGroupHandle:
@@ -346,6 +373,7 @@ def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> No
 
     A first pass only checks, so that no task is changed if another refuses its part.
     """
+    timelines = [task.last_log.timeline for task, _, _ in parts]  # Several parts may be of one task.
     for write in (False, True):
-        for task, ids, priorities in parts:
-            task.run_update(writes.update_priorities, ids, priorities, write)
+        for (task, ids, priorities), timeline in zip(parts, timelines, strict=True):
+            task.run_update(writes.update_priorities, ids, timeline, priorities, write)

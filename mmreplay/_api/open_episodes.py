@@ -44,8 +44,8 @@ class _Entry(NamedTuple):
 class WriterRegistry:
     """The open writers of one handle, and the saved places that no writer has taken yet."""
 
-    def __init__(self, timeline: Callable[[], int] = lambda: 0) -> None:
-        """`timeline` returns the buffer's present one. An owner that voids the places itself needs none."""
+    def __init__(self, timeline: Callable[[], int]) -> None:
+        """`timeline` returns the buffer's present one."""
         self._timeline = timeline
         self._open: weakref.WeakKeyDictionary[Resumable, _Entry] = weakref.WeakKeyDictionary()
         self._orders = itertools.count()
@@ -90,12 +90,12 @@ class WriterRegistry:
             for ids in of_key
         ]
 
-    def restore(self, saved: list[SavedWriter], is_restored: bool) -> None:
-        """Hand out the places that a checkpoint holds. The buffer has just been rewound to it."""
+    def restore(self, saved: list[SavedWriter], is_restored: bool, timeline: int) -> None:
+        """Hand out the places that a checkpoint holds. A rewind to it has just begun that timeline."""
         waiting: dict[_Key, list[Ids]] = {}
         for task, kind, last_ids in saved:
             waiting.setdefault((task, kind), []).append(np.array(last_ids, np.int64))
-        self._restored_in = system.lineage(), self._timeline()
+        self._restored_in = system.lineage(), timeline
         self._waiting, self._is_restored = waiting, is_restored
         for writer, _ in self._in_order():
             self._give_place(writer)
@@ -119,4 +119,6 @@ class WriterRegistry:
         with suppress(KeyError, IndexError):  # No place is left, or another thread has closed the writer.
             entry = self._open[writer]
             writer.go_on_after_rewind(self._free_places()[entry.key].pop(0), self._is_restored)
+            if self._timeline() != self._restored_in[1]:
+                writer.cut()  # Another rewind has come in between, so it may have joined other steps.
             self._open[writer] = entry._replace(took=writer.last_ids())

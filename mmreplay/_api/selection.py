@@ -75,7 +75,7 @@ class LocalSteps(Selectable):
         return run(lambda log: read(log, request, ids, self._selected_steps(log)))
 
     def _update_priorities(self, ids: Ids, priorities: Array) -> None:
-        self._handle.run_update(writes.update_priorities, ids, priorities)
+        self._handle.run_update(writes.update_priorities, ids, self._handle.last_log.timeline, priorities)
 
     def _first_ids(self, ids: Ids) -> Ids:
         return self._handle.run_read(writes.first_ids_of, ids)
@@ -225,7 +225,7 @@ class Selection(LocalSteps):
         super().__init__(handle)
         self._criteria = criteria
         self._selector = Selector(criteria)
-        self._equality_key = handle.buffer.path, handle.id, equality_key(criteria)
+        self._equality_key = handle.buffer.path, handle.name, handle.id, equality_key(criteria)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Selection) and self._equality_key == other._equality_key

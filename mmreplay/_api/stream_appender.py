@@ -261,7 +261,8 @@ def _retry_after_backlog(task: TaskHandle, write: Callable[[], _T]) -> _T:
             return write()
         except Backlog:
             pass
-        task.buffer.store.catch_up(task.name, task.id)
+        with suppress(UnknownTaskError):  # It was dropped or rewound, which the next write finds out.
+            task.buffer.store.catch_up(task.name, task.id)
 
 
 def _end_episodes(

@@ -224,16 +224,17 @@ class Task(LocalSteps, BaseTask):
     # Changing what is stored
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
-        # `update_fields` returns False for a task from an earlier release that is not prepared for updates.
-        while not self._handle.run_update(writes.update_fields, ids, leaves):
+        timeline = self._handle.last_log.timeline
+        # `update_fields` returns False while the task is not prepared for updates.
+        while not self._handle.run_update(writes.update_fields, ids, timeline, leaves):
             self._handle.change(task_changes.prepare_updates)
 
     def _prioritize(self, alpha: float) -> None:
-        if self.alpha is None:
+        while (stored := self.alpha) is None:  # A rewind may take the priorities away again.
             self._handle.change(task_changes.prioritize, alpha)
-        if self.alpha != alpha:
+        if stored != alpha:
             raise ArgumentError(
-                f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {self.alpha}"
+                f"alpha is {alpha}, but task {self.name!r} has priorities with alpha {stored}"
             )
 
     def _label(self, ids: Ids, labels: dict[str, Array]) -> None:
@@ -257,10 +258,10 @@ class Task(LocalSteps, BaseTask):
             capacity: How many of the newest steps to keep from now on. With None, all are kept.
         """
         capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        self._handle.buffer.store.resize(self.name, self._handle.log().id, capacity)
+        self._handle.run_by_id(self._handle.buffer.store.resize, capacity)
 
     def clear(self) -> None:
-        self._handle.buffer.store.clear(self.name, self._handle.log().id)
+        self._handle.run_by_id(self._handle.buffer.store.clear)
 
     def add_field(
         self,

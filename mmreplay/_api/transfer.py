@@ -39,7 +39,7 @@ def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
         with reading, dest.guard:
             chosen = _prepare(source, target, dest)
         return _copy_blocks(source, reading, chosen, dest, earlier=None)
-    with target.buffer.store.root.locks.copying(target.id):
+    with target.buffer.store.root.locks.copying(dest.log().id):
         with reading, dest.guard:
             chosen = _prepare(source, target, dest)
             # Steps beyond the capacity would be evicted at once, after evicting those of an earlier copy.

@@ -162,13 +162,17 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing
         return self._cluster.in_one_timeline(draw)
 
     def _update_priorities(self, parts: list[tuple[int, Ids, Array]]) -> None:
+        began_in = self._cluster.timeline
         known = [task._parts for task in list(self._tasks.values())]  # noqa: SLF001
         names = {each.id: each.name for each in known if not each.is_out_of_date}
         if any(task_id not in names for task_id, _, _ in parts):
-            names = {task_id: name for name, task_id in self._task_ids().items()}
+            task_ids = self._task_ids()
+            if self._cluster.timeline == began_in:  # A rewind may have given the batch's ids to other tasks.
+                names = {task_id: name for name, task_id in task_ids.items()}
         for task_id, ids, values in parts:
             if task_id in names:
-                self[names[task_id]].update_priorities(ids, values)
+                with suppress(UnknownTaskError):
+                    self[names[task_id]]._update_priorities(ids, values, began_in)  # noqa: SLF001
 
     # The files
 

@@ -175,7 +175,7 @@ class ShardedCheckpointing(ABC):
             error.add_note(f"The rewind to {record.id} is decided, and the next call will finish it.")
             raise
         leases_end = time.monotonic() + self._cluster.lease_s
-        restore()
+        restore(timeline.number)
         self._sampler.begin_afresh()
         with suppress(StorageError):
             old = displaced_ids(rounds.local_ids(), record.keep, spared=record.id)

@@ -10,6 +10,7 @@ import re
 import threading
 import time
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -63,7 +64,8 @@ class Cluster(ABC):
 
     def _begin_as_client(self) -> None:
         """Set what a copy does not take over."""
-        self.writers = WriterRegistry()
+        cluster = weakref.proxy(self)
+        self.writers = WriterRegistry(lambda: cluster.timeline.number)
         self._confirmed_at = -math.inf  # When the last call was sent that was answered in `timeline`.
         self._timeline_lock = threading.Lock()
         self._pinned = threading.local()  # Its `timeline` is set while a thread is in `in_one_timeline`.
@@ -201,7 +203,6 @@ class Cluster(ABC):
         with self._timeline_lock:
             if timeline.number > self.timeline.number:
                 self.timeline = timeline
-                self.writers.restore([], is_restored=False)  # Places from an earlier rewind are void.
         answers = self.call(dict.fromkeys(range(self.count), ("follow", timeline)), patient=True)
         if missing := range(self.count) - answers.keys():
             raise self.error(missing)

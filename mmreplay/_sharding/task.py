@@ -27,6 +27,7 @@ from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.shard import SelectionName
 from mmreplay._sharding.source import POLL_S, ShardedSource, plan_pieces, sample_batches
+from mmreplay._sharding.timeline import Timeline
 from mmreplay._sharding.writer import ShardedWriter
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, nest
@@ -80,25 +81,35 @@ class ShardedSteps(ShardedSource, Selectable):
         calls = {n: ("first_ids", self.name, own) for n, (_, own) in self._cluster.ids_by_shard(ids).items()}
         return np.concatenate([NO_IDS, *self._cluster.ask(calls, of_all=True).values()])
 
-    def _update_priorities(self, ids: Ids, priorities: Array) -> None:
+    def _update_priorities(self, ids: Ids, priorities: Array, began_in: Timeline | None = None) -> None:
         if not (np.isfinite(priorities) & (priorities >= 0))[ids >= 0].all():
             raise ArgumentError(
                 "priorities must be finite and at least 0; pass abs(error) plus a small constant"
             )
         # A missing shard does no harm: its steps keep their old priorities, and get weights that match those.
-        self._on_steps("update_priorities", ids, priorities.ravel().take, of_all=False)
+        self._on_steps("update_priorities", ids, priorities.ravel().take, of_all=False, began_in=began_in)
 
-    def _on_steps(self, method: str, ids: Ids, values_at: Callable[[Ids], Any], of_all: bool) -> None:
+    def _on_steps(
+        self,
+        method: str,
+        ids: Ids,
+        values_at: Callable[[Ids], Any],
+        of_all: bool,
+        began_in: Timeline | None = None,
+    ) -> None:
         """Have each shard call `task.method(local_ids, values)` for those of the `ids` that it holds.
 
-        `values_at` takes their indices in the flattened `ids`, and returns their values.
+        `values_at` takes their indices in the flattened `ids`, and returns their values. `began_in` is the
+        timeline that the client knew of when the user's call began, if that call has asked the shards since.
         """
-        by_shard, began_in = self._cluster.ids_by_shard(ids.ravel()), self._cluster.timeline
+        by_shard, first = self._cluster.ids_by_shard(ids.ravel()), began_in or self._cluster.timeline
 
         def send() -> None:
-            is_late = self._cluster.own_timeline() != began_in
+            rewinds = self._cluster.own_timeline().number - first.number
+            if rewinds > 1:
+                return  # A shard knows only which ids its last rewind has taken back.
             calls = {
-                shard: ("on_steps", self.name, method, local_ids, values_at(indices), is_late)
+                shard: ("on_steps", self.name, method, local_ids, values_at(indices), rewinds > 0)
                 for shard, (indices, local_ids) in by_shard.items()
             }
             self._cluster.ask(calls, of_all=of_all)

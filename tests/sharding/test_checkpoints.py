@@ -4,6 +4,7 @@ import itertools
 import os
 from errno import ENOSPC
 
+import numpy as np
 import pytest
 
 import mmreplay as mr
@@ -159,21 +160,43 @@ def test_close_raises_the_failure_of_a_background_upload(buffer, tmp_path):
         buffer.close()
 
 
-def test_close_reports_an_upload_that_another_call_has_overlapped(buffer, tmp_path, monkeypatch):
+def test_close_reports_an_upload_that_another_call_has_overlapped(buffer, tmp_path, before):
     """The inner call stands for a signal handler, or for another thread."""
     os.mkdir(tmp_path / "broken")
     (tmp_path / "broken/shard-1-of-2").touch()
-    start = Upload.__init__
-
-    def overlap(*arguments):
-        monkeypatch.setattr(Upload, "__init__", start)
-        buffer.checkpoint(backup=tmp_path / "broken", wait=False)
-        start(*arguments)
-
-    monkeypatch.setattr(Upload, "__init__", overlap)
+    before(Upload, "__init__", lambda: buffer.checkpoint(backup=tmp_path / "broken", wait=False))
     buffer.checkpoint(backup=tmp_path / "backup", wait=False)
     with pytest.raises(errors.StorageError, match="has not reached its backup"):
         buffer.close()
+
+
+def priorities_in(buffer):
+    found = set()
+    for number in range(2):
+        with mr.open(buffer._cluster.directory(number), "r") as shard:
+            found.update(*(shard[name].priorities().round().tolist() for name in shard))
+    return found
+
+
+@pytest.mark.parametrize("knows_the_tasks", [False, True])
+@pytest.mark.parametrize("rewinds", [1, 2])
+def test_late_priorities_of_several_tasks_reach_no_new_step(buffer, knows_the_tasks, rewinds):
+    for name in "ab":
+        write(buffer.task(name), 0).prioritize(1)
+    saved, learner = buffer.checkpoint(), other_client(buffer)
+    for name in "abc":
+        write(buffer.task(name), 1000).prioritize(1)
+        assert not knows_the_tasks or learner[name]
+    batch = learner.sample(256)
+    buffer.rewind(saved)
+    for name in "abd":  # The task "d" gets the id of "c".
+        write(buffer.task(name), 2000).prioritize(1)
+    if rewinds == 2:
+        buffer.rewind(buffer.checkpoint())
+    learner.update_priorities(batch, np.where(batch["x"] >= 1000, 5, 1))
+    assert priorities_in(buffer) == {1}
+    learner.update_priorities(learner.sample(256), np.full(256, 5))
+    assert 5 in priorities_in(buffer)
 
 
 def test_a_run_that_keeps_rewinding_keeps_few_undos(buffer):

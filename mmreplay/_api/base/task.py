@@ -161,7 +161,7 @@ class BaseTask(Selectable, Sink):
     @property
     @abstractmethod
     def id(self) -> int:
-        """A small integer that the buffer never gives to another task."""
+        """A small integer that the buffer gives to no other task, unless a rewind takes it back."""
 
     @property
     @abstractmethod

@@ -113,8 +113,9 @@ class Locks:
         """Lock a consumer's name until the file that is returned is closed. Raise if the name is locked.
 
         That file has a descriptor of its own, so the lock also keeps out the other threads of this process.
+        The lock is for the task's id and name, since a drop frees the name and a rewind may free the id.
         """
-        digest = hashlib.blake2b(ascii((task_id, name)).encode(), digest_size=7).digest()
+        digest = hashlib.blake2b(ascii((task_id, task_name, name)).encode(), digest_size=7).digest()
         file = core.LockFile(self._directory, LOCK_FILE, writable=True)
         if not file.try_lock_exclusive(_CONSUMERS + int.from_bytes(digest, "little"), 1):
             file.close()

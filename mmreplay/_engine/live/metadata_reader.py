@@ -114,6 +114,8 @@ class MetadataReader(Generic[_S]):
         # The record may be out of date, so look for a journal even if it says that there is none.
         snapshot = None if self.has_journals else self._read_legacy_files()
         snapshot = snapshot or self._read_journal(last)
+        if self._cursor.abandoned_from is not None:
+            raise StaleRead  # A rewind has moved the files, or put those of another timeline in their place.
         if snapshot is None and self.kind.name in self.record.features:
             raise self._directory.failure(ENOENT, self.file_name)
         self.last = snapshot = (snapshot or MetadataSnapshot({}))._replace(counters=counters)

@@ -272,11 +272,11 @@ def _pin_task(
         log = store.log(name, task_id)
         revision, start = log.cursor.known_revision, log.bounds()[0]
         committed = root.record(name, task_id)
-        # The metadata is read before the bounds. Later on, it may lack the episodes that were evicted since.
-        metadata = _read_metadata(log, committed)
-        if root.is_frozen:
-            return PinnedTask(committed, _link_chunks(root, committed, committed.stop, path), metadata)
         try:
+            # The metadata is read before the bounds. Later on, it may lack the episodes evicted since.
+            metadata = _read_metadata(log, committed)
+            if root.is_frozen:
+                return PinnedTask(committed, _link_chunks(root, committed, committed.stop, path), metadata)
             task = log.with_frozen_bounds(pin)
             if is_unchanged():
                 return task

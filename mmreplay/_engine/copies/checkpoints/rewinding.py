@@ -25,10 +25,11 @@ from mmreplay._format.names import ZARR_JSON, escape
 from mmreplay._kernel import core
 from mmreplay.errors import ArgumentError, DamagedError, Error
 
-Swap = Callable[[HandleState, str | None], None]
+Swap = Callable[[HandleState, str | None], int]
 """A function that carries a staged rewind out, under the metadata lock.
 
-It takes the undo's state, and the undo's id or None for a new one. After `StalledProcess`, call it again.
+It takes the undo's state, and the undo's id or None for a new one, and returns the new timeline. After
+`StalledProcess`, call it again.
 """
 
 
@@ -105,7 +106,7 @@ def _swap(
     captured: CapturedBuffer,
     state: HandleState,
     undo_id: str | None,
-) -> None:
+) -> int:
     root = store.root
     folder.require_present(root.checkpoint_path(record.id))  # Readers need it while the files are moved.
     old = root.catalog()
@@ -126,6 +127,7 @@ def _swap(
 
     catalog = replace(captured.catalog, format=max(old.format, captured.catalog.format))
     swap_in(root, captured.path, catalog, record.id, undo_id, describe_undo)
+    return root.timeline()
 
 
 def prune_undos(store: BufferStore, record: CheckpointRecord) -> None:

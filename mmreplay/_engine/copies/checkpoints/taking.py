@@ -11,6 +11,7 @@ from mmreplay._engine.copies.buffers.pinning import pin_buffer
 from mmreplay._engine.copies.checkpoints import folder
 from mmreplay._engine.copies.checkpoints.integrity import Stamps, is_unaltered, read_stamps, write_stamps
 from mmreplay._engine.copies.checkpoints.user_files import FileSource, save_files
+from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._format.checkpoint import CheckpointRecord, HandleState, is_undo, new_id, record_name
@@ -91,9 +92,11 @@ def stage_without_steps(
 
 def present_bounds(store: BufferStore) -> dict[str, tuple[int, int]]:
     """Return each task's `start` and `stop`, by name."""
-    return {
-        name: store.log(name, task_id).bounds() for name, task_id in store.root.catalog().task_ids.items()
-    }
+
+    def read_bounds(settled: BufferStore) -> dict[str, tuple[int, int]]:
+        return {name: settled.log(name, id).bounds() for name, id in settled.root.catalog().task_ids.items()}
+
+    return run_settled(store, read_bounds)
 
 
 def write_record(path: str, record: CheckpointRecord) -> None:

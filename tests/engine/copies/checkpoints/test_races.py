@@ -23,23 +23,6 @@ def other(buffer, path):
         yield opened
 
 
-@pytest.fixture
-def before(monkeypatch):
-    """Gives a function that has an action run just before the next call of another function."""
-
-    def arrange(owner, name, action):
-        original = getattr(owner, name)
-
-        def act_first(*arguments, **options):
-            monkeypatch.setattr(owner, name, original)
-            action()
-            return original(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, act_first)
-
-    return arrange
-
-
 @pytest.mark.parametrize("stage", ["pin_buffer", "write_record"])
 def test_a_checkpoint_that_a_rewind_overtakes_begins_again(buffer, other, before, stage):
     task = buffer.task("a")
