@@ -44,6 +44,7 @@ def test_imitation_as_hugging_face_saves_it(tmp_path):
 
 
 @pytest.mark.parametrize("is_tuple", [False, True])
+@pytest.mark.slow
 def test_d3rlpy_both_ways(tmp_path, is_tuple):
     dataset = extra("d3rlpy").dataset
     flat = without(steps(ended=True), "next_obs")
@@ -63,6 +64,7 @@ def test_d3rlpy_both_ways(tmp_path, is_tuple):
 
 @pytest.mark.parametrize("kind", ["ring", "vector", "from_data"])
 @pytest.mark.parametrize("name", ["a.h5", "a.pkl"])
+@pytest.mark.slow
 def test_tianshou_as_it_loads_them(tmp_path, kind, name):
     data, flat = extra("tianshou.data"), steps()
     theirs = ("obs", "act", "rew", "terminated", "truncated", "obs_next")

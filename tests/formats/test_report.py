@@ -71,6 +71,7 @@ def test_a_live_buffer(running, path, tmp_path):
         assert "20,000 steps stored" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_watching(running, path):
     command = [*COMMAND, "info", path, "--watch", "--interval", "0.2"]
     lines = []

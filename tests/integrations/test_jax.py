@@ -17,6 +17,7 @@ require("jax")
 ENVIRONMENT = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
 
 
+@pytest.mark.slow
 def test_the_cases():
     command = [
         sys.executable,

@@ -38,6 +38,7 @@ def ids_of(loader):
 
 
 @pytest.mark.parametrize(("context", "workers"), [("fork", 4), ("spawn", 2)])
+@pytest.mark.slow
 def test_workers_do_not_repeat_each_other_or_an_epoch(task, context, workers):
     pick = mr.Shuffled()
     task.sample(1, pick=pick)
@@ -81,6 +82,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_distributed_ranks_with_one_seed_draw_their_own_batches(task, path, tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-c", RANK, path, tmp_path / "meeting"]
@@ -186,6 +188,7 @@ seen, torch.utils.data.DataLoader = [], Reporting
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.slow
 def test_a_seeded_epoch_is_the_same_with_any_workers(task, workers):
     def dataset():
         source = mr.Mix({task.select(np.arange(500)): 1, task.select(np.arange(500, 1000)): 2})

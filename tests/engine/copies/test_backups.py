@@ -110,6 +110,7 @@ def test_damage_is_found_and_replaces_nothing(buffer, path, tmp_path):
         assert_holds(buffer["a"], 0, 100)
 
 
+@pytest.mark.slow
 def test_passing_failures_are_tried_again(buffer, s3, tmp_path):
     url, options = s3.url, s3.options
     seen, refused = set(), []
@@ -162,6 +163,7 @@ def test_a_missing_bucket_is_an_error(buffer, s3):
         buffer.backup("s3://no-such-bucket/run", storage_options=s3.options)
 
 
+@pytest.mark.slow
 def test_the_commands(buffer, path, tmp_path, s3):
     from tests.cli.test_commands import run
 
