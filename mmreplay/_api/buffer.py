@@ -262,17 +262,21 @@ class Buffer(BaseBuffer[Task], Checkpointing, Copying):
         self._handle.store.check(writing=True)
         known = self._tasks.copy()
         names = {task_id: name for name, task_id in self._task_ids().items()}
-
-        def was_anothers(task_id: int) -> bool:
-            """Return whether this object last knew the id as another task's, as before a rewind."""
-            task = known.get(names[task_id])
-            return (task is None or task.id != task_id) and any(each.id == task_id for each in known.values())
-
-        late = {id for id, _, _ in parts if id in names and was_anothers(id)}
-        # Getting a task brings its id up to date, so that the next call is not taken for late.
-        handles = {id: handle_of(self[names[id]]) for id, _, _ in parts if id in names}
-        by_task = [(handles[id], ids, values) for id, ids, values in parts if id in names and id not in late]
-        update_task_priorities(by_task)
+        by_task = []
+        for task_id, ids, values in parts:
+            if task_id not in names:
+                continue
+            task = known.get(names[task_id])  # It is not refreshed here, so that the update notices a rewind.
+            if task is None or task.id != task_id:
+                was_anothers = any(each.id == task_id for each in known.values())  # As before a rewind.
+                try:
+                    task = self[names[task_id]]  # From now on, the id is known as this task's.
+                except UnknownTaskError:
+                    continue
+                if was_anothers:
+                    continue
+            by_task.append((handle_of(task), ids, values))
+        update_task_priorities(by_task, skips_dropped=True)
 
     def _read_tasks(self, names: Iterable[str] | None, function: Callable[[list[TaskLog]], _T]) -> _T:
         """Return `function(logs)` for the named tasks, or for all if `names` is None."""

@@ -368,7 +368,9 @@ def _require_one_moment(tasks: Sequence[TaskHandle], logs: list[TaskLog]) -> Non
         raise StaleRead
 
 
-def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> None:
+def update_task_priorities(
+    parts: Sequence[tuple[TaskHandle, Ids, Array]], skips_dropped: bool = False
+) -> None:
     """Set priorities in several tasks. Each part is (task, step ids, priorities).
 
     A first pass only checks, so that no task is changed if another refuses its part.
@@ -376,4 +378,8 @@ def update_task_priorities(parts: Sequence[tuple[TaskHandle, Ids, Array]]) -> No
     timelines = [task.last_log.timeline for task, _, _ in parts]  # Several parts may be of one task.
     for write in (False, True):
         for (task, ids, priorities), timeline in zip(parts, timelines, strict=True):
-            task.run_update(writes.update_priorities, ids, timeline, priorities, write)
+            try:
+                task.run_update(writes.update_priorities, ids, timeline, priorities, write)
+            except UnknownTaskError:
+                if not skips_dropped:
+                    raise

@@ -39,6 +39,24 @@ def test_late_priorities_reach_no_other_task(buffer, other, swap_ids):
     assert buffer["b"].priorities().max() == pytest.approx(5)
 
 
+def test_priorities_that_a_rewind_overtakes_reach_no_new_step(buffer, other, swap_ids, monkeypatch):
+    buffer["a"].extend(numbered(4, 8))
+    buffer.task("gone").extend(numbered(0, 8))
+    buffer["gone"].prioritize(1)
+    batch, task_ids = other.sample(64), other._task_ids
+
+    def rewind_after_the_look():
+        found = task_ids()
+        monkeypatch.undo()
+        swap_ids()
+        buffer["a"].extend(numbered(4, 8))
+        return found
+
+    monkeypatch.setattr(other, "_task_ids", rewind_after_the_look)
+    other.update_priorities(batch, np.where(batch["ids"] >= 4, 5, 1))
+    assert buffer["a"].priorities().tolist() == [1] * 8
+
+
 def test_a_task_that_has_the_id_of_one_that_was_rewound_away_gets_its_priorities(buffer):
     saved, gone = buffer.checkpoint(), buffer.task("gone")
     buffer.rewind(saved)
