@@ -23,6 +23,7 @@ def run(*command):
             "it needs network namespaces"
         )
     environment = {**os.environ, "PYTEST_ADDOPTS": "-n0"}  # The cases must run in order, in one process.
+    environment["RAY_worker_niceness"] = "0"  # By default, the tests that run beside these would starve Ray.
     result = subprocess.run(
         command, capture_output=True, text=True, cwd=ROOT, env=environment, timeout=LIMIT_S
     )
