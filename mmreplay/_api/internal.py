@@ -322,9 +322,9 @@ class BulkWriter(Closing):
     def __init__(self, task: Task) -> None:
         self._appender = StreamAppender(handle_of(task), 1, AS_THE_TASK)
 
-    def add(self, values: dict[str, Any], count: int, *, is_shuffled: bool) -> None:
-        """Add `count` steps. If they are shuffled, each begins an episode of its own."""
-        begins_episode = np.ones(count, np.uint8) if is_shuffled else None
+    def add(self, values: dict[str, Any], count: int, cuts: Mask | None) -> None:
+        """Add `count` steps. Each one at which `cuts` is set begins an episode of its own."""
+        begins_episode = None if cuts is None else cuts.astype(np.uint8)
         self._appender.convert_and_add(values, (count,), None, jumps=begins_episode)
 
     def cut(self) -> None:

@@ -11,13 +11,15 @@ import click
 import mmreplay
 from mmreplay._cli.checkpoints import checkpoints, rewind
 from mmreplay._cli.episodes import copy, discard, episodes, label
-from mmreplay._cli.exchange import export, import_, record, report
+from mmreplay._cli.exchange import export, record, report
+from mmreplay._cli.importing import import_, inspect
 from mmreplay._cli.info import info
 from mmreplay._cli.maintenance import backup, repair, restore, snapshot, verify
-from mmreplay._cli.output import printable
+from mmreplay._util.text import printable
 from mmreplay._util.urls import redact_message
+from mmreplay.formats._refusals import RefusalError
 
-_FOR_STEPS = [record, info, episodes, label, discard, copy, import_, export, report]
+_FOR_STEPS = [record, info, episodes, label, discard, copy, inspect, import_, export, report]
 _FOR_MAINTENANCE = [verify, checkpoints, rewind, snapshot, backup, restore, repair]
 
 
@@ -48,6 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain when it flushes the output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except RefusalError as error:
+        _say("error", error.cause)
+        for line in error.advice:
+            click.echo(line, err=True)
         status = 1
     except (mmreplay.Error, OSError, ImportError, MemoryError) as error:
         # A `StorageError` has its whole message in `strerror`, without the "[Errno 2]" in front.

@@ -12,11 +12,12 @@ import numpy as np
 import mmreplay
 from mmreplay._api import internal
 from mmreplay._cli.options import flag_option, json_option, pairs_option, task_option
-from mmreplay._cli.output import counted, printable, say
+from mmreplay._cli.output import counted, say
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_filter, parse_number
 from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label, LabelColumn
 from mmreplay._util.arrays import Ids, Mask
+from mmreplay._util.text import printable
 from mmreplay.errors import ArgumentError, EmptyError, IdError
 from mmreplay.formats._opening import only_task
 

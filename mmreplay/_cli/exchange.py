@@ -1,4 +1,4 @@
-"""The commands that bring steps into a buffer or out of it: `record`, `import`, `export` and `report`."""
+"""The commands that record steps, or write them out: `record`, `export` and `report`."""
 
 import importlib.util
 from contextlib import closing
@@ -8,13 +8,11 @@ import click
 import numpy as np
 
 import mmreplay
-from mmreplay._cli.options import codec_option, flag_option, pairs_option, storage_option, task_option
+from mmreplay._cli.options import codec_option, flag_option, storage_option, task_option
 from mmreplay._cli.output import progress_bar, say
-from mmreplay._util.trees import flatten
 from mmreplay._util.urls import redact_url
-from mmreplay.formats import export_data, import_data, write_report
+from mmreplay.formats import export_data, write_report
 from mmreplay.formats._exporting import WRITERS
-from mmreplay.formats._importing.readers import READERS
 
 
 @click.command()
@@ -83,52 +81,6 @@ def _make_envs(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
         return gymnasium.make_vec(env_id, num_envs, vectorization_mode="sync", wrappers=wrappers, frameskip=1)
     except (gymnasium.error.Error, ImportError, ValueError, TypeError) as error:
         raise click.ClickException(f"cannot make the environment {env_id!r}: {error}") from error
-
-
-@click.command("import")
-@click.argument("source", nargs=-1, required=True)
-@click.argument("path")
-@click.option("--task", help="The task's name; by default the source's.")
-@flag_option("--append", help="Add to the task; skip the sources that it has already.")
-@flag_option("--dry-run", help="Read and check everything, say what was understood, write nothing.")
-@click.option("--format", metavar="FORMAT", help=f"By default it is recognised: {', '.join(READERS)}.")
-@pairs_option(
-    "--map", metavar="THEIRS=OURS", help="Rename an array or group; THEIRS= leaves it out. May be repeated."
-)
-@flag_option("--derive-next-obs", help="Take next_obs from the next step; drop steps without one.")
-@click.option("--key", help="The group or attribute that holds the steps, such as agent/memory.")
-@click.option("--rows", type=click.IntRange(1), help="How many rows of flat arrays are written.")
-@click.option(
-    "--second-axis",
-    type=click.Choice(["envs", "steps", "values"]),
-    help="What the second of two leading axes of flat arrays holds.",
-)
-@click.option(
-    "--envs", type=click.IntRange(1), help="How many environments take turns in the rows; 1 keeps the order."
-)
-@flag_option("--shuffled", help="The rows are transitions in no order.")
-@codec_option("For images; encoded ones stay as they are under their own codec, or under keep.", "keep")
-@storage_option
-def import_(source: tuple[str, ...], path: str, **options: Any) -> None:
-    """Store files, folders, URLs or globs in a task, each wholly or not at all."""
-    with progress_bar("importing steps") as show:
-        result = import_data(source, path, progress=show, **options)
-    say(f"format: {result.format}")
-    for source_name, field_name in result.mapping.items():
-        say(f"  {source_name} -> {field_name}" if source_name != field_name else f"  {source_name}")
-    if options["dry_run"]:
-        for name, field in flatten(result.fields).items():
-            say(f"field {'/'.join(name)}: {field.shape} {field.form.dtype_name}")
-    for source_name, reason in result.skipped.items():
-        say(f"skipped {source_name}: {reason}")
-    for note in result.notes:
-        say(f"note: {note}")
-    outcome = f"{result.steps} steps, {result.episodes} episodes ({result.terminated} terminated)"
-    if not result.is_new:
-        outcome += "; it was imported already"
-    elif options["dry_run"]:
-        outcome += "; nothing was written"
-    say(f"task {result.task!r} in {path}: {outcome}")
 
 
 @click.command()

@@ -21,10 +21,11 @@ import mmreplay
 from mmreplay._api import internal
 from mmreplay._cli.checkpoints import checkpoint_line, describe_checkpoint
 from mmreplay._cli.options import flag_option, json_option, storage_option
-from mmreplay._cli.output import counted, printable, progress_bar, say
+from mmreplay._cli.output import counted, progress_bar, say
 from mmreplay._codecs import parse_codec
 from mmreplay._format.record import SOURCES_ATTR
 from mmreplay._schema.fields import image_codec
+from mmreplay._util.text import printable
 from mmreplay._util.trees import Path, field_path, flatten
 
 _RATE_INTERVALS = 5  # `--watch` averages the steps per second over this many intervals.

@@ -8,6 +8,7 @@ from rich import progress
 from rich.console import Console
 
 import mmreplay
+from mmreplay._util.text import printable
 
 
 @contextmanager
@@ -26,11 +27,6 @@ def progress_bar(description: str, *, in_bytes: bool = False) -> Iterator[Callab
     with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         row = bar.add_task(printable(description), total=None)
         yield lambda done, total: bar.update(row, completed=done, total=total)
-
-
-def printable(text: str) -> str:
-    """Escape the control characters in a text. Names come from files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(*lines: object) -> None:

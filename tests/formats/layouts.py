@@ -113,7 +113,7 @@ def saved(folder, arrays, name="a.npz"):
     return folder / name
 
 
-def assert_episodes(source, episodes, tails=(), lacks=(), **options):
+def assert_episodes(source, episodes, /, tails=(), lacks=(), **options):
     """The task has just these whole episodes, in any order, and the steps of the tails in none."""
     path = source.with_name(f"{len(list(source.parent.iterdir()))}.buffer")
     done = import_data(source, path, **options)
@@ -133,6 +133,6 @@ def assert_episodes(source, episodes, tails=(), lacks=(), **options):
 
 
 def refused(source, message, **options):
-    with pytest.raises(FormatError, match=message):
+    with pytest.raises(FormatError, match=f"(?s){message}"):
         import_data(source, source.with_name("refused"), **options)
     assert not source.with_name("refused").exists()

@@ -12,7 +12,6 @@ from mmreplay.errors import AmbiguityError, FormatError
 from mmreplay.formats import import_data
 from mmreplay.formats._containers import columns, pickles, scratch
 from mmreplay.formats._importing import passes
-from mmreplay.formats._reading import observations
 from tests.formats.data import imported, without
 from tests.formats.layouts import (
     SAVERS,
@@ -29,7 +28,7 @@ from tests.formats.layouts import (
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    for module in (columns, scratch, passes, pickles, observations):
+    for module in (columns, scratch, passes, pickles):
         monkeypatch.setattr(module, "BLOCK_BYTES", 200)
     if importlib.util.find_spec("pyarrow"):
         monkeypatch.setattr("mmreplay.formats._containers.arrow.BLOCK_BYTES", 200)
@@ -86,7 +85,7 @@ def test_no_combination_of_layouts_gives_a_wrong_task(tmp_path, name):
 
 def test_environments_that_take_turns(tmp_path, equal):
     arrays = in_turns([joined(equal[:2]), joined(equal[2:])])
-    assert "2 environments take turns" in assert_episodes(saved(tmp_path, arrays), equal).notes[0]
+    assert assert_episodes(saved(tmp_path, arrays), equal).layout == {"envs": 2}
     assert (
         imported(saved(tmp_path, arrays), "flat", envs=1)[1]["rewards"].tolist() == arrays["rewards"].tolist()
     )
@@ -138,7 +137,7 @@ def test_episodes_whose_next_obs_is_something_else(tmp_path, episodes):
 def test_flags_that_mean_something_else(tmp_path, episodes):
     arrays = joined(episodes)
     inverted = arrays | {"done": ~arrays["done"]}
-    assert "1 - done" in assert_episodes(saved(tmp_path, inverted), episodes).notes[0]
+    assert assert_episodes(saved(tmp_path, inverted), episodes).layout == {"map": {"done": "not_done"}}
     assert imported(saved(tmp_path, inverted), "flat", map={"done": "done"})[0].terminated == 19
     refused(blind := saved(tmp_path, without(inverted, "next_obs")), "--map done=not_done")
     assert_episodes(blind, episodes, lacks=["next_obs"], map={"done": "not_done"})
@@ -274,12 +273,17 @@ def walks(flag, offset):
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 def test_flags_that_are_one_row_off_the_resets(tmp_path, flag, offset):
     file = saved(tmp_path, walks(flag, offset))
-    done, stored = imported(file, "flat", derive_next_obs=True)
+    shift = {"shift": {flag: -offset}} if offset else {}
+    if (flag, offset) == ("done", -1):  # The row after it may be a step, or only the last observation.
+        refused(file, "before the observation leaps, 19 times from row 29 on.*--shift done=1 --last-obs row")
+        done, stored = imported(file, "flat", **shift, last_obs="row")
+        assert (done.steps, done.terminated) == (580, 19)
+    else:
+        assert imported(file, "flat")[0].layout.get("shift") == shift.get("shift")
+    _, stored = imported(file, "flat", derive_next_obs=True, **shift)
     assert np.abs(stored["next_obs"] - stored["obs"]).max() < 0.1
-    assert any(note.startswith("19 t") and "lie one row" in note for note in done.notes) == bool(offset)
-    _, stored = imported(file, "flat")
-    ends = stored["terminals"] | stored["truncations"]
-    assert ends[29:590:30].all() and ends.sum() == (38 if (flag, offset) == ("done", -1) else 19)
+    _, stored = imported(file, "flat", **shift)
+    assert np.flatnonzero(stored["terminals"] | stored["truncations"]).tolist() == [*range(29, 590, 30)]
 
 
 def test_derived_transitions_that_leap_are_counted(tmp_path):
@@ -288,7 +292,7 @@ def test_derived_transitions_that_leap_are_counted(tmp_path):
         (without(walks("timeouts", 0), "timeouts"), {}),
     ):
         done, _ = imported(saved(tmp_path, arrays), "flat", derive_next_obs=True, map=chosen)
-        assert any(note.startswith("in 19 steps, the derived next_obs") for note in done.notes)
+        assert any(note.startswith("in 19 steps, obs moves") for note in done.notes)
 
 
 def test_a_flag_that_may_be_inverted_among_rows_in_no_order(tmp_path):

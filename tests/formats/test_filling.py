@@ -28,7 +28,7 @@ def test_last_observations_that_lie_apart(tmp_path, stated, room):
 
 def test_last_observations_that_fit_no_length(tmp_path):
     file = saved(tmp_path, allocated(EPISODES, 48) | {"last_obs": np.ones((5, 3))})
-    refused(file, "last observations of 5 episodes.*--map last_obs=")
+    refused(file, "last_obs .* does not fit.*--map last_obs=")
     assert imported(file, "flat", map={"last_obs": ""})[0].steps == 24
 
 

@@ -120,8 +120,9 @@ def test_d4rl_without_next_observations(tmp_path):
         tmp_path / "a.h5", arrays | {"seed": 1, "per_episode": [1, 2, 3], "task": ["lift"] * 9, "ids": ENDS}
     )
     done, stored = imported(file, "flat")
+    assert stored.pop("task").tolist() == ["lift"] * 9
     assert_same(stored, without(steps(), "next_obs") | {"infos": {"qpos": np.arange(9)}, "source_ids": ENDS})
-    assert done.skipped.keys() == {"seed", "per_episode", "task", "metadata/weights"}
+    assert done.skipped.keys() == {"seed", "per_episode", "metadata/weights"}
     _, stored = imported(file, "flat", derive_next_obs=True)
     kept = [0, 1, 3, 4, 5, 7]
     assert all(
@@ -168,7 +169,7 @@ def test_ogbench(tmp_path):
     file = write(
         tmp_path / "a.npz", {"observations": np.arange(5), "actions": -np.arange(5), "terminals": ends}
     )
-    with pytest.raises(mr.errors.FormatError, match=r"--format flat.*--format ogbench"):
+    with pytest.raises(mr.errors.FormatError, match=r"(?s)--format flat.*--format ogbench"):
         import_data(file, tmp_path / "refused")
     import_data(file, tmp_path / "told", format="ogbench")
     stored = mr.open(tmp_path / "told", "r")["a"].read()
@@ -189,7 +190,7 @@ def test_what_is_ambiguous_names_the_option_that_decides(tmp_path):
     for number, (arrays, message, options, count) in enumerate(
         [
             (steps() | {"observations": np.ones(9)}, "--map", {"map": {"obs": "obs"}}, 9),
-            ({"x": np.ones(4), "u": np.ones(4)}, "--map", {"map": {"x": "obs", "u": "actions"}}, 4),
+            ({"x": np.ones(4), "u": np.ones(4)}, "--help", {"map": {"x": "obs", "u": "actions"}}, 4),
             (twice, "--second-axis", {"second_axis": "envs"}, 18),
             (twice, "--second-axis", {"second_axis": "steps"}, 18),
             (without(twice, "terminals", "truncations"), "--second-axis", {"second_axis": "envs"}, 18),
@@ -220,7 +221,7 @@ def test_cut_files(tmp_path, buffer, kind, share):
 def test_a_lost_chunk_is_not_read_as_zeros(tmp_path):
     store = write(tmp_path / "a.zarr", without(steps(), "actions") | {"act": steps()["actions"]})
     (store / "act/c/1/0").unlink()
-    with pytest.raises(mr.errors.FormatError, match=r"act in .* lacks 1 chunk files.*--map act=actions"):
+    with pytest.raises(mr.errors.FormatError, match=r"(?s)act in .* lacks 1 chunk files.*--map act=actions"):
         import_data(store, tmp_path / "refused")
     assert not imported(store, "flat", map={"act": "actions"})[1]["actions"][2:4].any()
 
@@ -244,7 +245,7 @@ def test_unrelated_and_hostile_files(tmp_path):
         tmp_path / "buffer": "is an mmreplay buffer",
         tmp_path / "absent": "no file",
         write(tmp_path / "weights.npz", {"layer1": np.ones(3)}): "layer1",
-        write(tmp_path / "number.pkl", 5): "no named arrays",
+        write(tmp_path / "number.pkl", 5): "int +5",
         write(tmp_path / "none.npz", {name: array[:0] for name, array in steps().items()}): "no steps",
         write(tmp_path / "evil.pkl", steps() | {"note": mark}): "asks to run",
         write(tmp_path / "evil.npz", steps() | {"note": np.array(mark)}): "asks to run",

@@ -299,7 +299,7 @@ def test_lists_that_could_be_misread(tmp_path):
     _, stored = imported(dumped(tmp_path / "c.pkl", swapped), "lists", map={"1": "rewards"})
     assert_same(stored, steps() | {"actions": steps()["actions"][:, 0]})
     masked = dumped(tmp_path / "d.pkl", [(*step[:4], not step[4]) for step in tuples()])
-    assert "1 - done" in str(imported(masked, "lists", steps())[0].notes)
+    assert imported(masked, "lists", steps())[0].layout["map"]["4"] == "not_done"
     imported(masked, "lists", steps(), map={"4": "not_done"})
     unsure = dumped(tmp_path / "e.pkl", [(s, r, int(-a[0]), n, d) for s, a, r, n, d in tuples()])
     with pytest.raises(mr.errors.FormatError, match="--map 2=actions"):

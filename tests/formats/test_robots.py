@@ -188,6 +188,12 @@ def test_frames_are_matched_by_their_times(version_2, tmp_path):
     assert fields["next_obs"]["images.top"] == mr.Field((32, 48, 3), "uint8", codec="jpeg:70", dedupe=True)
 
 
+def test_version_2_with_the_placeholder_of_version_3(version_2, tmp_path):
+    info = version_2 / "meta/info.json"
+    info.write_text(info.read_text().replace("{episode_chunk:", "{chunk_index:"))
+    assert numbers_of(imported(version_2, tmp_path)[1]["obs"]["images.top"]) == [0, 1, 2, 3, 4, 10, 13, 14]
+
+
 @pytest.mark.parametrize(
     ("harm", "message"),
     [

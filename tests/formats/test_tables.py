@@ -30,6 +30,8 @@ SAVED = {
     "a title with a comma": "Run 7, walker\n" + TEXT,
     "mixed line ends": TEXT.replace("\n", "\r\n", 5),
     "a line of spaces": HEADER + "\n" + BODY.replace("\n", "\n   \n", 2),
+    "a Markdown fence": f"```csv\n{TEXT}```\n",
+    "a comment among the rows": HEADER + "\n" + BODY.replace("\n", "\n# reset here\n", 1),
     "capitals": TEXT.upper(),
     "empty rows": TEXT.replace("\n", "\n\n", 4) + "," * HEADER.count(",") + "\n\n",
     "quotes": "".join('"' + line.replace(",", '","') + '"\n' for line in TEXT.splitlines()),
@@ -56,18 +58,20 @@ def test_the_usual_ways_of_saving_give_the_same(tmp_path, way):
         (TEXT.replace("obs_3,", "speed,").encode(), "one missing"),
         (TEXT.replace(",3.5\n", ",\n").encode(), "'rewards' .* empty in row 3"),
         (TEXT[:-40].encode(), "as many cells in each row"),
-        (BODY.encode(), "row of headings"),
+        (BODY.encode(), "nothing .* is named like"),
         ((HEADER + "\n#N/A" + BODY[BODY.index(",") :]).encode(), "row 1 holds the text '#N/A'"),
         (
             (TEXT + HEADER + ",seed\n" + BODY.replace("\n", ",7\n")).encode(),
             "line 1 .* 28 cells, .* line 18 has 29",
         ),
         ((TEXT + BODY.replace("\n", ",7\n")).encode(), "28 cells, and line 18 has 29"),
-        (f"```csv\n{TEXT}```\n".encode(), "line 2 .* 28 cells, and line 19 has 1"),
+        (f"Run 7\n\n{TEXT}the end\n".encode(), "line 3 .* 28 cells, and line 20 has 1, .* 'the end'"),
+        (TEXT.replace(",3.5\n", ',"NA"\n').encode(), "rewards .* row 3 holds the text 'NA'"),
+        (b'obs,action\n"[1, 2]",1\n"[1, x]",1\n', "row 2 holds the text"),
         (TEXT.replace("done", "rewards").encode(), "2 columns named 'rewards'"),
         (b"obs,action,reward\n1,2,(5)\n2,2,(6)\n", r"row 1 holds the text '\(5\)'"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_or_a_message_that_names_the_cause(tmp_path, content, message):
     (file := tmp_path / "a.csv").write_bytes(content)
@@ -129,11 +133,12 @@ def test_whole_numbers_keep_all_their_bits(tmp_path, name):
         if duckdb.__version__.startswith("1.3."):  # It takes every whole number of JSON for a signed one.
             refused(tmp_path / name, "Failed to cast value to numerical: \\d{19}")
             return
-    done, stored = imported(tmp_path / name, "flat")
+    _, stored = imported(tmp_path / name, "flat")
     assert stored["seed"].tolist() == stored["pair"][:, 0].tolist() == seeds
     assert name == "a.csv" or stored["info"]["seed"].tolist() == seeds
     assert stored["obs"].tolist() == [1e30] * 3
-    assert done.skipped.keys() >= {"wide", "signed", "wide_pair", "signed_pair"}
+    assert stored["wide"].tolist() == [str(seed << 30) for seed in seeds]  # No number would hold them.
+    assert stored["signed"].tolist() == [str(seed - 6) for seed in seeds]
 
 
 def test_a_late_fraction_is_not_rounded(tmp_path):
@@ -224,4 +229,4 @@ def test_a_last_row_with_only_an_observation(tmp_path):
         table.loc[len(table) - 1, [f"obs_{i}" for i in range(12)]] = episode["next_obs"][-1]
         table["episode_id"] = number
     pd.concat(tables).to_csv(file := tmp_path / "a.csv", index=False)
-    assert "3 rows have no action" in assert_episodes(file, EPISODES).notes[-1]
+    assert "3 rows give only" in assert_episodes(file, EPISODES).notes[-1]

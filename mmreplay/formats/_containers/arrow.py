@@ -16,17 +16,18 @@ from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
 from mmreplay._util.imports import needing
-from mmreplay._util.trees import MAX_DEPTH
+from mmreplay._util.trees import MAX_DEPTH, Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import (
     DataTable,
     LazyColumn,
     NotAColumn,
     NullableColumn,
+    column_of_cells,
     object_dtype_for,
-    text_column,
 )
 from mmreplay.formats._containers.scratch import ScratchFolder
+from mmreplay.formats._refusals import RefusalError, UnevenListsError, leaving_out
 
 with needing("pyarrow", "Parquet, Arrow or a table of text"):
     import pyarrow as pa
@@ -44,14 +45,14 @@ _Columns = Sequence[tuple[Any, _ReadRows]]
 class ArrowTable(DataTable):
     """An Arrow table as a tree. Structs nest, lists become axes, and bytes become a column of objects."""
 
-    def __init__(self, columns: _Columns, count: int, where: str, depth: int = 0) -> None:
-        """`columns` has each column's Arrow field and reading function. `count` is the number of rows."""
-        if len(columns) > MAX_COLUMNS or depth > MAX_DEPTH:
+    def __init__(self, columns: _Columns, count: int, where: str, path: Path = ()) -> None:
+        """`columns` has each column's Arrow field and reading function. `path` leads to a struct."""
+        if len(columns) > MAX_COLUMNS or len(path) > MAX_DEPTH:
             raise FormatError(f"{where} has over {MAX_COLUMNS} columns, or is nested over {MAX_DEPTH} deep")
-        super().__init__({field.name: _as_node(field, count, read, where, depth) for field, read in columns})
+        super().__init__({field.name: _as_node(field, count, read, where, path) for field, read in columns})
         if len(self) < len(columns):
             raise FormatError(f"{where} has two columns of one name")
-        self.count, self._where, self._depth = count, where, depth
+        self.count, self._where, self._path = count, where, path
         self._columns = {field.name: (field, read) for field, read in columns}
 
     def list_lengths(self, name: str) -> Ids | None:
@@ -70,7 +71,7 @@ class ArrowTable(DataTable):
             if isinstance(node, ArrowTable):
                 table[name] = node.row(number)
             elif _is_list(field.type):
-                table[name] = _array_as_node(name, read(number, number + 1).flatten(), where, self._depth + 1)
+                table[name] = _array_as_node(name, read(number, number + 1).flatten(), where, self._path)
             else:
                 table[name] = read(number, number + 1)[0].as_py()
         return table
@@ -213,40 +214,48 @@ def _is_list(arrow_type: Any) -> bool:
     return isinstance(_plain_type(arrow_type), (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
 
 
-def _as_node(field: Any, count: int, read: _ReadRows, where: str, depth: int) -> Any:
+def _as_node(field: Any, count: int, read: _ReadRows, where: str, path: Path) -> Any:
     """Return what stands for an Arrow column in a tree: a table, a column or `NotAColumn`."""
     if not count:
         return NotAColumn("no rows")
     kind = _plain_type(field.type)
     if pa.types.is_struct(kind):
         parts = [(part, lambda a, b, i=i: read(a, b).flatten()[i]) for i, part in enumerate(kind)]
-        return ArrowTable(parts, count, where, depth + 1)
+        return ArrowTable(parts, count, where, (*path, field.name))
+    cells = LazyColumn((count,), np.dtype(object), lambda a, b: object_array(read(a, b).to_pylist()))
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return LazyColumn((count,), np.dtype(object), lambda a, b: read(a, b).to_numpy(zero_copy_only=False))
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        text = text_column(count, lambda a, b: read(a, b).fill_null("").to_numpy(zero_copy_only=False))
-        return NotAColumn("not numbers", text)
+        return column_of_cells(cells, Field((), str))
     axes = 0
     while _is_list(kind):
         kind = _plain_type(_plain_type(kind).value_type)
         axes += 1
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return NotAColumn("its lists hold text, or numbers in quotes")
+        first = next((f"row {row} holds {c!r:.40}" for row, c in enumerate(cells[:100], 1) if c), "it holds")
+        return NotAColumn(f"{first}: a list of text, or of numbers in quotes", cells=cells)
     if not (pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-        return NotAColumn("it is empty" if pa.types.is_null(kind) else "not numbers")
+        return NotAColumn("it is empty" if pa.types.is_null(kind) else "not numbers", cells=cells)
     list_shape = _first_list_shape(read, count, axes) if axes else ()
     if list_shape is None:
-        return NotAColumn("it is empty")
-    return _numeric_column(field, count, read, where, list_shape, np.dtype(kind.to_pandas_dtype()))
+        return NotAColumn("it is empty", cells=cells)
+    name = "/".join((*path, field.name))
+    return _numeric_column(field, name, cells, read, where, list_shape, np.dtype(kind.to_pandas_dtype()))
 
 
-def _array_as_node(name: str, values: Any, where: str, depth: int) -> Any:
+def _array_as_node(name: str, values: Any, where: str, path: Path) -> Any:
     """Call `_as_node` for an Arrow array that is in memory."""
-    return _as_node(pa.field(name, values.type), len(values), lambda a, b: values[a:b], where, depth)
+    return _as_node(pa.field(name, values.type), len(values), lambda a, b: values[a:b], where, path)
 
 
 def _numeric_column(
-    field: Any, count: int, read: _ReadRows, where: str, list_shape: tuple[int, ...], dtype: np.dtype[Any]
+    field: Any,
+    name: str,
+    cells: LazyColumn,
+    read: _ReadRows,
+    where: str,
+    list_shape: tuple[int, ...],
+    dtype: Any,
 ) -> NullableColumn:
     """Return a column of numbers, in each row of which the nested lists must have the shape `list_shape`."""
     # Minari flattens the arrays in its infos, and states their shape in the field's metadata.
@@ -260,11 +269,9 @@ def _numeric_column(
         except ValueError:
             gaps, is_uneven = _find_faulty_rows(values, list_shape)
         if is_uneven.any():
-            raise FormatError(
-                f"the list in row {start + is_uneven.argmax() + 1} of the column {field.name!r} in {where} "
-                f"does not have the shape {list_shape} of the first; to leave the column out: --map "
-                f"{field.name}="
-            )
+            row = start + is_uneven.argmax() + 1
+            cause = f"the list in row {row} of {name!r} in {where} lacks the shape {list_shape} of the first"
+            raise UnevenListsError(cause, leaving_out(name))
         array = np.zeros((stop - start, *row_shape), dtype)
         array[~gaps] = _to_numpy(values.filter(pa.array(~gaps)), list_shape).reshape(-1, *row_shape)
         return array, gaps
@@ -272,13 +279,11 @@ def _numeric_column(
     def read_without_gaps(start: int, stop: int) -> Array:
         array, gaps = read_with_gaps(start, stop)
         if gaps.any():
-            raise FormatError(
-                f"the column {field.name!r} in {where} is empty in row {start + gaps.argmax() + 1}; fill it "
-                f"in, or leave the column out with --map {field.name}="
-            )
+            cause = f"the column {name!r} in {where} is empty in row {start + gaps.argmax() + 1}"
+            raise RefusalError(cause, leaving_out(name))
         return array
 
-    return NullableColumn((count, *row_shape), dtype, read_without_gaps, read_with_gaps)
+    return NullableColumn((len(cells), *row_shape), dtype, read_without_gaps, read_with_gaps, cells.read)
 
 
 def _first_list_shape(read: _ReadRows, count: int, axes: int) -> tuple[int, ...] | None:

@@ -3,7 +3,6 @@
 Most functions here return a new column that reads from another one, and read nothing until that is sliced.
 """
 
-import io
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,19 +13,21 @@ import numpy as np
 
 from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import object_array
-from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask, blocks
-from mmreplay._util.imports import importing, needing
-from mmreplay._util.trees import MAX_DEPTH, Path
+from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
 
 # This matches text that spells a number, a bool or a list of numbers, such as "-1.5e3", "nan", "True",
 # "[1, 2]", "[[1. 2.] [3. 4.]]" or "(5,)". Its two lookaheads exclude "(5)", which is a spreadsheet's negative
 # number, and "[1 ... 9]", which is an array that NumPy has abbreviated.
 _NUMERIC_TEXT = re.compile(
-    r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*", re.I
+    r"\s*([-+]?\d*\.?\d+\.?(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*",
+    re.I,
 )
+# This also matches numbers that cannot be read, such as "0,5", "1 000", "(5)", "5%" or "['1', '2']".
+_MEANT_AS_NUMBERS = re.compile(r"""(?=\D*\d)([-+\d\s.,e%$\[\]()'"]|(np\.)?\w{1,12}\(|dtype=\w{1,12})*+""")
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,[\de+-]+", re.I)  # Such as "0,5" or "1.234,5".
-_VALUES_IF_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote this key only at the time limit.
-KEEP = "keep"  # With this as its codec, an import stores image files as they are.
+_JUDGED_ROWS = 1000
+_TEXT = Field((), str)
+_MOST_OBJECT_ROWS = 128  # The size of text, ragged values and image files is not known before they are read.
 
 
 class DataColumn(Protocol):
@@ -71,30 +72,20 @@ class LazyColumn:
 
 @dataclass(frozen=True)
 class NullableColumn(LazyColumn):
-    """A column of a table, in which cells may be empty.
+    """A column of a table or from a list, in which cells may be empty.
 
-    `read` refuses an empty cell. `with_gaps(start, stop)` returns the rows with zeros for the empty ones, and
-    a mask of the rows that were empty.
+    `read` refuses an empty cell, except among text. `with_gaps(start, stop)` returns the rows with zeros for
+    the empty ones, and a mask of those. `cells(start, stop)` returns Python's values, whatever their shapes.
     """
 
     with_gaps: Callable[[int, int], tuple[Array, Mask]]
+    cells: Callable[[int, int], Any]
 
     def find_gaps(self) -> Mask:
         """Return which rows have an empty cell."""
-        return np.concatenate([self.with_gaps(*rows)[1] for rows in blocks(0, len(self), row_bytes(self))])
-
-    def allow_gaps(self, allowed: Mask) -> DataColumn:
-        """Return a column that gives zeros for empty cells in the `allowed` rows, and refuses others."""
-
-        def read(start: int, stop: int) -> Array:
-            values, gaps = self.with_gaps(start, stop)
-            refused = gaps & ~allowed[start:stop]
-            if refused.any():
-                row = start + int(refused.argmax())
-                self.read(row, row + 1)  # It raises the error that names the cell.
-            return values
-
-        return LazyColumn(self.shape, self.dtype, read)
+        step = block_rows(self)
+        stops = ((start, min(start + step, len(self))) for start in range(0, len(self), step))
+        return np.concatenate([self.with_gaps(*rows)[1] for rows in stops])
 
 
 @dataclass(frozen=True)
@@ -112,20 +103,19 @@ class DataTable(dict[str, Any]):
 
 @dataclass(frozen=True)
 class NotAColumn:
-    """Stands in a tree for a value that cannot be read as a column of numbers, and says why."""
+    """Stands in a tree for a value that cannot be stored, and says why."""
 
     reason: str
-    text: "DataColumn | None" = None  # If the value is text, which only some formats import, this reads it.
+    nullable: NullableColumn | None = None  # It is set if the only fault is that some values are None.
+    cells: LazyColumn | None = None  # For a table's column, this gives Python's values all the same.
 
-    def explain(self) -> str:
-        """Return the reason. For text, read it to name the first cell that does not spell a number."""
-        if self.text is not None:
-            for first, block in iter_blocks(self.text):
-                for row, cell in enumerate(block[:, 0], first + 1):
-                    if cell and not _NUMERIC_TEXT.fullmatch(cell):
-                        hint = "; is that a decimal comma?" if _DECIMAL_COMMA.fullmatch(cell) else ""
-                        return f"row {row} holds the text {cell[:40]!r}{hint}"
-        return self.reason
+
+def with_zeros(value: Any) -> Any:
+    """Return a column that gives zeros where this one has empty cells. Return anything else as it is."""
+    column = getattr(value, "nullable", None) or value
+    if not isinstance(column, NullableColumn):
+        return value
+    return LazyColumn(column.shape, column.dtype, lambda start, stop: column.with_gaps(start, stop)[0])
 
 
 def is_numeric(value: Any) -> bool:
@@ -150,22 +140,76 @@ def field_of(column: Any) -> Field | None:
     return metadata.get("field")
 
 
+def is_text(column: Any) -> bool:
+    """Return whether a value is a column of text."""
+    return field_of(column) == _TEXT
+
+
 def text_column(count: int, read: Callable[[int, int], Array]) -> LazyColumn:
     """Return a column of `count` strings, which `read(start, stop)` gives as an array of objects."""
-    return LazyColumn((count,), object_dtype_for(Field((), str)), read)
+    return LazyColumn((count,), object_dtype_for(_TEXT), read)
 
 
-def as_text(column: Any) -> DataColumn | None:
-    """Return a library's array of strings as a column of text. Return None for anything else."""
-    if len(getattr(column, "shape", ())) != 1:
+def as_text(column: Any) -> Any:
+    """Turn a library's array of strings into a column of text. Return anything else as it is."""
+    if len(getattr(column, "shape", ())) != 1 or field_of(column):
+        return column
+    if column.dtype.kind not in "SUT" and (column.dtype.metadata or {}).get("vlen") not in (str, bytes):
+        return column
+
+    def read(start: int, stop: int) -> Array:
+        cells = column[start:stop].tolist()
+        return object_array([cell.decode() if isinstance(cell, bytes) else cell for cell in cells])
+
+    try:
+        read(0, _MOST_OBJECT_ROWS)
+    except UnicodeDecodeError:
+        return column
+    return text_column(column.shape[0], read)
+
+
+def find_stray_text(column: DataColumn) -> str | None:
+    """If a column of text seems meant as numbers, name the first cell that is none. Else return None."""
+    head = [cell for cell in column[:_JUDGED_ROWS] if cell]
+    like_numbers = [_NUMERIC_TEXT.fullmatch(cell) or _MEANT_AS_NUMBERS.fullmatch(cell) for cell in head]
+    if not head or 2 * sum(map(bool, like_numbers)) < len(head):
         return None
-    if hasattr(column, "asstr") and (column.dtype.metadata or {}).get("vlen") in (str, bytes):
-        strings = column.asstr()  # These are HDF5's strings.
-    elif column.dtype.kind in "UT" or field_of(column) == Field((), str):
-        strings = column
-    else:
-        return None
-    return text_column(column.shape[0], lambda start, stop: np.asarray(strings[start:stop]).astype(object))
+    for first, block in iter_blocks(column):
+        for row, cell in enumerate(block[:, 0], first + 1):
+            if cell and not _NUMERIC_TEXT.fullmatch(cell):
+                hint = "; is that a decimal comma?" if _DECIMAL_COMMA.fullmatch(cell) else ""
+                return f"row {row} holds the text {cell[:40]!r}{hint}"
+    return None
+
+
+def column_of_cells(cells: Sequence[Any] | LazyColumn, field: Field) -> NullableColumn:
+    """Return a column of Python's values, any of which may be None, as the values of that field."""
+    holds_text, is_fixed = field == _TEXT, field.form.has_fixed_shape
+    shape = [-1 if size is None else size for size in field.shape]
+    empty = "" if holds_text else np.zeros([max(size, 0) for size in shape], field.dtype)
+
+    def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
+        block = cells[start:stop]
+        rows = [empty if cell is None else cell for cell in block]
+        if not holds_text:
+            rows = [np.asarray(row, field.dtype).reshape(shape) for row in rows]
+        return np.array(rows) if is_fixed else object_array(rows), np.array([cell is None for cell in block])
+
+    def read(start: int, stop: int) -> Array:
+        values, gaps = with_gaps(start, stop)
+        if gaps.any() and not holds_text:
+            raise ValueError(f"row {start + gaps.argmax() + 1} of a column is empty")
+        return values
+
+    form = ((len(cells), *shape), field.dtype) if is_fixed else ((len(cells),), object_dtype_for(field))
+    return NullableColumn(*form, read, with_gaps, lambda start, stop: list(cells[start:stop]))
+
+
+def as_ragged_rows(column: DataColumn) -> NullableColumn:
+    """Return a column whose rows' first axis may vary in length."""
+    read = column.cells if isinstance(column, NullableColumn) else lambda start, stop: column[start:stop]
+    cells = LazyColumn(column.shape[:1], np.dtype(object), lambda a, b: object_array(list(read(a, b))))
+    return column_of_cells(cells, Field((None, *column.shape[2:]), column.dtype))
 
 
 def as_ragged(values: DataColumn, lengths: DataColumn, *, is_utf8: bool) -> DataColumn:
@@ -183,7 +227,7 @@ def as_ragged(values: DataColumn, lengths: DataColumn, *, is_utf8: bool) -> Data
         return object_array([row.tobytes().decode() for row in rows] if is_utf8 else rows)
 
     field = Field((None, *values.shape[1:]), values.dtype)
-    return LazyColumn((len(edges) - 1,), object_dtype_for(Field((), str) if is_utf8 else field), read)
+    return LazyColumn((len(edges) - 1,), object_dtype_for(_TEXT if is_utf8 else field), read)
 
 
 # Reading and rearranging rows
@@ -194,9 +238,15 @@ def row_bytes(column: DataColumn) -> int:
     return math.prod(column.shape[1:]) * column.dtype.itemsize
 
 
+def block_rows(column: DataColumn) -> int:
+    """Return how many rows to read at a time."""
+    rows = max(BLOCK_BYTES // max(row_bytes(column), 1), 1)
+    return min(rows, _MOST_OBJECT_ROWS) if column.dtype.hasobject else rows
+
+
 def iter_blocks(column: DataColumn, start: int = 0) -> Iterator[tuple[int, Array]]:
     """Read a column from row `start` on. Yield the index of each block's first row, and the block as 2-D."""
-    step = max(BLOCK_BYTES // max(row_bytes(column), 1), 1)
+    step = block_rows(column)
     for first in range(start, column.shape[0], step):
         block = column[first : first + step]
         yield first, block.reshape(len(block), -1)
@@ -221,7 +271,7 @@ def take_rows(column: DataColumn, ids: range | Ids) -> DataColumn:
 def choose_rows(mask: Mask, chosen: DataColumn, others: DataColumn) -> DataColumn:
     """Return a column with the rows of `chosen` where the mask is set, and elsewhere those of `others`."""
     condition = np.expand_dims(mask, tuple(range(1, len(others.shape))))
-    dtype = np.result_type(chosen.dtype, others.dtype)
+    dtype = others.dtype if others.dtype.hasobject else np.result_type(chosen.dtype, others.dtype)
     return LazyColumn(others.shape, dtype, lambda a, b: np.where(condition[a:b], chosen[a:b], others[a:b]))
 
 
@@ -237,15 +287,26 @@ def join_columns(head: DataColumn, tail: DataColumn) -> DataColumn:
 
 
 def stack_columns(columns: Sequence[DataColumn]) -> DataColumn:
-    """Stack the columns along a new second axis. A row counts as empty if it is empty in any of them."""
+    """Stack columns of one shape along a new second axis, or else join their flattened rows into a vector.
+
+    A row counts as empty if it is empty in any of them.
+    """
+    are_alike = len({column.shape for column in columns}) == 1
+    width = sum(math.prod(column.shape[1:]) for column in columns)
+    shape = (columns[0].shape[0], *((len(columns), *columns[0].shape[1:]) if are_alike else (width,)))
+
+    def join(blocks: Sequence[Array]) -> Array:
+        return np.concatenate([block.reshape(len(block), -1) for block in blocks], 1).reshape(-1, *shape[1:])
 
     def with_gaps(start: int, stop: int) -> tuple[Array, Mask]:
         values, gaps = zip(*(_read_with_gaps(column, start, stop) for column in columns), strict=True)
-        return np.stack(values, 1), np.any(gaps, axis=0)
+        return join(values), np.any(gaps, axis=0)
 
-    shape = (columns[0].shape[0], len(columns), *columns[0].shape[1:])
+    def read(start: int, stop: int) -> Array:
+        return join([column[start:stop] for column in columns])
+
     dtype = np.result_type(*{column.dtype for column in columns})
-    return NullableColumn(shape, dtype, lambda a, b: np.stack([each[a:b] for each in columns], 1), with_gaps)
+    return NullableColumn(shape, dtype, read, with_gaps, lambda start, stop: read(start, stop).tolist())
 
 
 def _read_with_gaps(column: DataColumn, start: int, stop: int) -> tuple[Array, Mask]:
@@ -288,100 +349,3 @@ def column_in_file(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: 
         return np.frombuffer(cached, dtype, wanted_bytes // dtype.itemsize)
 
     return LazyColumn(shape, dtype, read)
-
-
-# From Python's containers to columns
-
-
-def flatten_tree(tree: Mapping[Any, Any], prefix: Path = ()) -> dict[Path, Any]:
-    """Return a tree's leaves by their paths. Lists of numbers, of arrays or of dicts become arrays.
-
-    The tree may hold anything that a file can, so a leaf may also be a single value or `NotAColumn`.
-    """
-    leaves: dict[Path, Any] = {}
-    for key, value in tree.items():
-        path = (*prefix, key.decode("latin-1") if isinstance(key, bytes) else str(key))
-        value = stack_values(value, len(path))
-        if not isinstance(value, Mapping):
-            leaves[path] = value
-        elif len(path) < MAX_DEPTH - 1:
-            leaves |= flatten_tree(value, path)
-        else:
-            leaves[path] = NotAColumn("nested too deep")
-    return leaves
-
-
-def group_by_key(items: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
-    """Turn a list of dicts into a dict of lists. A missing value is None, or is from `_VALUES_IF_ABSENT`."""
-    keys = {key: None for item in items for key in item}
-    return {key: [item.get(key, _VALUES_IF_ABSENT.get(key)) for item in items] for key in keys}
-
-
-def stack_values(items: Any, depth: int = 0) -> Any:
-    """Turn a list with a value for each step into an array, a dict of arrays, or `NotAColumn`.
-
-    Integers among floats become floats. Anything but a list, a tuple or an array of objects is returned as
-    it is.
-    """
-    if isinstance(items, np.ndarray) and items.dtype.hasobject:
-        items = items.tolist()
-    if not isinstance(items, (list, tuple)):
-        return items
-    if items and all(isinstance(item, Mapping) for item in items) and depth < MAX_DEPTH:
-        return {key: stack_values(values, depth + 1) for key, values in group_by_key(items).items()}
-    for row, item in enumerate(items, 1):
-        if item is None:
-            return NotAColumn(f"it holds None in row {row}")
-    try:
-        array = np.array(items)
-    except ValueError:
-        # A reset may give the shape (1, n) where a step gives (n,).
-        try:
-            array = np.array([np.squeeze(item) for item in items])
-        except ValueError:
-            return NotAColumn("its shape varies")
-    if array.dtype.hasobject:
-        odd = next((item for item in array.flat if not isinstance(item, (int, float, np.generic))), None)
-        return NotAColumn("not numbers" if isinstance(odd, (dict, list)) else f"it holds {odd!r:.50}")
-    return array
-
-
-# Columns in which each row holds the bytes of a JPEG or PNG file
-
-
-def _holds_image_files(column: Any) -> bool:
-    """Return whether the column's first row is an image file. Rows may be padded to one length."""
-    if not getattr(column, "shape", None) or not column.shape[0]:
-        return False
-    if not (column.dtype.hasobject or (column.dtype == np.uint8 and len(column.shape) == 2)):
-        return False
-    first = column[:1][0]
-    head = bytes(first[:10]) if isinstance(first, bytes) or getattr(first, "dtype", None) == np.uint8 else b""
-    # These are the signatures of PNG and of JPEG, whose first marker has a code from 0xC0 up.
-    return head.startswith(b"\x89PNG\r\n") or (head.startswith(b"\xff\xd8\xff") and head[3:4] >= b"\xc0")
-
-
-def as_images(column: Any, codec: Any) -> Any:
-    """Turn a column of JPEG or PNG files into a column of decoded images. Return anything else as it is.
-
-    The files stay encoded if `codec`, which the user has asked for, is "keep" or is the files' own format.
-    """
-    if field_of(column) or not _holds_image_files(column):
-        return column
-    with importing(), needing("pillow", "decoding images"):
-        from PIL import Image
-
-    def read_pixels(start: int, stop: int) -> Array:
-        files = (io.BytesIO(bytes(row)) for row in column[start:stop])
-        return np.stack([np.asarray(Image.open(file, formats=["JPEG", "PNG"])) for file in files])
-
-    def read_files(start: int, stop: int) -> Array:
-        # Rows may be padded with zeros. Neither JPEG nor PNG ends in one.
-        return object_array([bytes(row).rstrip(b"\0") for row in column[start:stop]])
-
-    first = read_pixels(0, 1)[0]
-    file_codec = "png" if bytes(column[:1][0][:1]) == b"\x89" else "jpeg"
-    if codec != KEEP and not str(codec).startswith(file_codec):
-        return LazyColumn((column.shape[0], *first.shape), first.dtype, read_pixels)
-    field = Field(first.shape, first.dtype, codec=file_codec if codec == KEEP else codec)
-    return LazyColumn(column.shape[:1], object_dtype_for(field), read_files)

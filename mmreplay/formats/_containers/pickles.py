@@ -177,7 +177,7 @@ def dataframe_as_table(frame: PickledObject, where: str) -> DataTable:
     index = axes[0].arguments[1]
     headings: Sequence[Any]
     if "data" in index:
-        headings = _read_headings(index["data"])
+        headings = _read_strings(index["data"])
     elif "stop" in index:
         headings = range(index["start"], index["stop"], index["step"])
     else:
@@ -201,11 +201,13 @@ def _split_block(values: Any, count: int) -> list[Any]:
     gaps = parts.get("_mask")
     if isinstance(gaps, np.ndarray):  # This is one column of numbers, some of which may be missing.
         return [np.where(gaps, None, parts["_data"]) if gaps.any() else parts["_data"]]
+    if count == 1 and getattr(values, "kind", "").endswith("StringArray"):
+        return [_read_strings(values)]
     return [NotAColumn("not numbers")] * count
 
 
-def _read_headings(values: Any) -> list[Any]:
-    """Return an index's values, which are in an array, in an object that wraps one, or in Arrow's arrays."""
+def _read_strings(values: Any) -> list[Any]:
+    """Return headings or text. They are in an array, in an object that wraps one, or in Arrow's arrays."""
     if isinstance(values, np.ndarray):
         return list(values)
     strings = values.attributes.get("_pa_array")

@@ -20,7 +20,7 @@ from mmreplay._util.classes import Closing, lazy_property
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import redact_url, url_identity
 from mmreplay.errors import FormatError, NotFoundError, StorageError
-from mmreplay.formats._containers import npz, pickles, web
+from mmreplay.formats._containers import npz, pickles, values, web
 from mmreplay.formats._containers.file_io import HEAD_BYTES, is_hdf5, reading_as
 from mmreplay.formats._containers.scratch import ScratchFolder
 
@@ -69,9 +69,14 @@ class ImportSource(Closing):
     """
 
     def __init__(
-        self, url: str, storage_options: Mapping[str, Any] | None, array_names: Collection[str] = ()
+        self,
+        url: str,
+        storage_options: Mapping[str, Any] | None,
+        array_names: Collection[str] = (),
+        text_names: Collection[str] = (),
     ) -> None:
-        """`array_names` are arrays that the user has named. They help to find those on a web server."""
+        """`array_names` help to find arrays on a web server. A table's columns in `text_names` stay text."""
+        self._text_names = text_names
         self._remote = remote = RemoteFiles(url, storage_options)
         self.name, self.root = remote.name, remote.root
         self.address = remote.root if remote.is_local else url_identity(url)
@@ -80,7 +85,8 @@ class ImportSource(Closing):
         self.notes: dict[str, None] = {}
         self.scratch = ScratchFolder()
         self._trees: dict[str, tuple[Any, ExitStack]] = {}  # The least recently used comes first.
-        self._parquet_copies: dict[str, str] = {}  # Each table of text is converted only once.
+        self._parquet_copies: dict[str, str | None] = {}  # Each table of text is converted only once.
+        self._plain: tuple[str, Any] = ("", None)  # The file that `plain_tree` was last asked for.
         self._stamp = self._digest = ""
         with ExitStack() as on_failure, reading_as(self.name, "a file or folder"):
             on_failure.enter_context(self)
@@ -194,7 +200,7 @@ class ImportSource(Closing):
         text = _TEXT_NAME.fullmatch(file)
         if text and (kind is None or (kind == "pickle" and text["compressed"])):
             return next(text_kind for text_kind in _TEXT_KINDS if text[text_kind])
-        if kind is None and file.endswith((".pkl", ".pickle")):  # The oldest pickles have no signature.
+        if kind is None and file.endswith((".pkl", ".pickle", ".p")):  # The oldest pickles have no signature.
             return "pickle"
         return kind
 
@@ -266,13 +272,23 @@ class ImportSource(Closing):
             if len(self._trees) == _MAX_OPEN_TREES:
                 _, oldest = self._trees.pop(next(iter(self._trees)))
                 oldest.close()
-            is_file = file in self._infos
-            kind = self.kind_of(file) if is_file else "a folder of arrays"
-            with reading_as(self.name_of(file), kind or "data"), ExitStack() as closing:
-                tree = self._open_file(file, kind, closing) if is_file else self._open_folder(file, closing)
-                self._trees[file] = (tree, closing.pop_all())
+            with ExitStack() as closing:
+                self._trees[file] = (self.open_own_tree(file, closing), closing.pop_all())
         self._trees[file] = self._trees.pop(file)  # This moves it to the end.
         return self._trees[file][0]
+
+    def plain_tree(self, file: str) -> Any:
+        """Do as `open_tree` does, and replace each pickled object by what it holds."""
+        if self._plain[0] != file or file not in self._trees:
+            self._plain = (file, values.as_plain(self.open_tree(file), self.name_of(file)))
+        return self._plain[1]
+
+    def open_own_tree(self, file: str, closing: ExitStack) -> Any:
+        """Do as `open_tree` does, but keep the tree open until `closing` is closed."""
+        is_file = file in self._infos
+        kind = self.kind_of(file) if is_file else "a folder of arrays"
+        with reading_as(self.name_of(file), kind or "data"):
+            return self._open_file(file, kind, closing) if is_file else self._open_folder(file, closing)
 
     def _open_folder(self, folder: str, closing: ExitStack) -> Any:
         """Open a Zarr store, or a folder of `.npy` arrays."""
@@ -294,7 +310,11 @@ class ImportSource(Closing):
 
             return hdf5.open_tree(file if self._remote.is_local else opened, closing)
         if kind in _TEXT_KINDS:
-            opened = closing.enter_context(open(self._parquet_copy(file, opened, kind), "rb"))  # noqa: SIM115
+            converted = self._parquet_copy(file, opened, kind)
+            if converted is None:
+                opened.seek(0)
+                return values.read_json(pickles.decompressed(opened), where)
+            opened = closing.enter_context(open(converted, "rb"))  # noqa: SIM115
             kind = "Parquet"
         if kind in ("Parquet", "Arrow", "an Arrow stream"):
             with importing():
@@ -325,8 +345,8 @@ class ImportSource(Closing):
             )
         return npz.open_tree(archive, closing, where, self.scratch)
 
-    def _parquet_copy(self, file: str, opened: IO[bytes], kind: str) -> str:
-        """Convert a table of text to Parquet, and return the path of the result."""
+    def _parquet_copy(self, file: str, opened: IO[bytes], kind: str) -> str | None:
+        """Convert a table of text to Parquet, and return its path. Return None for JSON that is no table."""
         with importing():
             from mmreplay.formats._containers import text_tables
 
@@ -339,9 +359,11 @@ class ImportSource(Closing):
             else:
                 text = self.scratch.copy_of(content)
             converted = self.scratch.path()
-            text_tables.convert_to_parquet(text, kind, converted, self.name_of(file))
+            is_table = text_tables.convert_to_parquet(
+                text, kind, converted, self.name_of(file), self._text_names
+            )
             os.remove(text)
-            self._parquet_copies[file] = converted
+            self._parquet_copies[file] = converted if is_table else None
         return self._parquet_copies[file]
 
     def _open_zarr(

@@ -4,33 +4,30 @@ import glob
 import os
 import re
 import shutil
-from collections import Counter
-from collections.abc import Iterator
-from itertools import dropwhile, islice, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from mmreplay._util.imports import needing
 from mmreplay._util.trees import MAX_DEPTH
 from mmreplay.errors import FormatError
+from mmreplay.formats._containers.csv_files import MAX_ROW_BYTES, write_plain_copy
+from mmreplay.formats._containers.values import MAX_DOCUMENT_BYTES
 
 with needing("duckdb", "a table of text"):
     import duckdb
 
-MAX_ROW_BYTES = 16 << 20
-# Comments are turned off, since DuckDB would otherwise lose a row that begins with #N/A.
-_CSV_OPTIONS = f"header = true, comment = '', max_line_size = {MAX_ROW_BYTES}, buffer_size = {MAX_ROW_BYTES}"
-_SEPARATORS = ",;\t|"
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
-# A spreadsheet fills the rows of a title with separators, up to the width of the table. This matches such a
-# line, as in "My results,,,", or a blank one.
-_PADDED_TITLE = re.compile(rf'("[^"]*"|[^{_SEPARATORS}]*)[{_SEPARATORS}]{{2,}} *\n|\s*')
 MAX_JSON_BYTES = 64 << 20
 _MAX_JSON_DEPTH = 200
 _NO_BRACKETS_OR_QUOTES = bytes(set(range(256)) - set(b'[]{}"'))
 # From these words on, DuckDB's errors speak of SQL and of options that our users cannot set.
-_DUCKDB_ADVICE = re.compile(r"\s*(Possible (fixes|Solution)|The search space|LINE 1)")
+_DUCKDB_ADVICE = re.compile(r"\s*(Possible (fixes|[Ss]olution)|The search space|LINE 1)")
+# These replacements unwrap what NumPy and PyTorch print, such as np.int32(3), np.True_ or tensor([1., 2.]).
+_WRAPPERS = (
+    (r"(?:np\.\w+|array|tensor)\(([^()]*?)(,\s*(dtype|device)=[^()]*)?\)", r"\1"),
+    (r"np\.(True|False)_", r"\1"),
+)
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -39,9 +36,16 @@ _SETTINGS: dict[str, Any] = {
 }
 # With Hive's partitions, a folder named reward=0.5 would take the place of that column.
 _FILE = "$file, hive_partitioning = false"
-_READ_CSV = (
-    f"read_csv({_FILE}, {_CSV_OPTIONS}, auto_detect = false, delim = $delim, quote = $quote, "
-    "escape = $escape, skip = $skip, columns = $columns)"
+# Comments are turned off, since DuckDB would otherwise lose a row that begins with #N/A.
+_CSV_OPTIONS = (
+    f"""{_FILE}, header = true, skip = 0, comment = '', delim = $delim, quote = '"', escape = '"', """
+    f"max_line_size = {MAX_ROW_BYTES}, buffer_size = {MAX_ROW_BYTES}"
+)
+_READ_CSV = f"read_csv({_CSV_OPTIONS}, auto_detect = false, columns = $columns)"
+# The types go by every row. With only a sample, a later 0.5 in a column of whole numbers would be rounded.
+_CSV_TYPES = (
+    f"DESCRIBE FROM read_csv({_CSV_OPTIONS}, sample_size = -1, "
+    "auto_type_candidates = ['BOOLEAN', 'BIGINT', 'DOUBLE'])"
 )
 _JSON_OPTIONS = f"{_FILE}, maximum_object_size = {MAX_JSON_BYTES}"
 _READ_JSON = f"read_json({_JSON_OPTIONS}, format = 'auto', columns = $columns)"
@@ -51,39 +55,53 @@ _JSON_TYPES = (
 )
 
 
-def convert_to_parquet(file: str, kind: str, dest: str, where: str) -> None:
-    """Write the table in `file` to `dest` as Parquet. Temporary files have names that begin with `dest`."""
+def convert_to_parquet(file: str, kind: str, dest: str, where: str, text_names: Collection[str]) -> bool:
+    """Write the table in `file` to `dest` as Parquet. Temporary files have names that begin with `dest`.
+
+    The columns in `text_names` stay text. Return False for JSON that is no table, and can be read whole.
+    """
+    may_be_document = kind == "JSON" and os.path.getsize(file) <= MAX_DOCUMENT_BYTES
     workspace = f"{dest}.spill"
     os.mkdir(workspace)
     try:
+        arguments: dict[str, Any] = {"file": glob.escape(file if kind == "JSON" else f"{workspace}/plain")}
         if kind == "JSON":
             _require_shallow(file, where)
         else:
-            _write_plain_copy(file, f"{workspace}/plain")
-            file = f"{workspace}/plain"
+            arguments["delim"] = write_plain_copy(file, f"{workspace}/plain", kind == "TSV", where)
         with duckdb.connect(config=_SETTINGS | {"temp_directory": workspace}) as database:
             database.execute("SET enable_progress_bar = false")
             # A row group of the Parquet file holds up to about 32 MB of the text.
             group_rows = max(min(1 << 14, (32 << 20) // _mean_line_bytes(file)), 1)
-            call, arguments = _reading_call(database, file, kind, where)
+            types, call = (_JSON_TYPES, _READ_JSON) if kind == "JSON" else (_CSV_TYPES, _READ_CSV)
+            described = database.execute(types, arguments).fetchall()
+            arguments["columns"] = {name: _without_hugeint(sql_type) for name, sql_type, *_ in described}
+            if may_be_document and _is_document(arguments["columns"]):
+                return False
+            arguments["columns"] |= dict.fromkeys(arguments["columns"].keys() & text_names, "VARCHAR")
             statement = _copy_statement(f"FROM {call}", dest, group_rows)
             database.execute(statement, arguments)
             if huge := _columns_beyond_int64(database, dest) & arguments["columns"].keys():
                 # These columns are read again as text, for which `_tidy` finds an exact type.
                 arguments["columns"] |= dict.fromkeys(huge, "VARCHAR")
                 database.execute(statement, arguments)
-            _tidy(database, dest, group_rows)
+            _tidy(database, dest, group_rows, text_names)
+            return not may_be_document or len(database.execute("FROM plain LIMIT 2").fetchall()) > 1
     except UnicodeDecodeError as error:
         raise FormatError(f"{where} cannot be read as {kind}, which must be UTF-8: {error.reason}") from None
     except duckdb.Error as error:
-        before_advice = _DUCKDB_ADVICE.split(str(error).replace(file, where))[0]
-        reason = " ".join(before_advice.split())
-        rule = "a table with as many cells in each row"
-        if kind == "JSON":
-            rule = "UTF-8, with nothing but records"
-        raise FormatError(f"{where} cannot be read as {kind}, which must be {rule}: {reason:.400}") from None
+        if may_be_document:
+            return False
+        reason = " ".join(_DUCKDB_ADVICE.split(str(error).replace(file, where))[0].split())
+        raise FormatError(f"{where} cannot be read as a table of {kind}: {reason:.400}") from None
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _is_document(columns: dict[str, str]) -> bool:
+    """Return whether JSON has no records, or has values of mixed types or lists of records outside `info`."""
+    types = (sql_type for name, sql_type in columns.items() if name not in ("info", "infos"))
+    return list(columns) == ["json"] or any(re.search(r"\bJSON\b|(\)|VARCHAR)\[\]", each) for each in types)
 
 
 def _require_shallow(file: str, where: str) -> None:
@@ -107,16 +125,6 @@ def _copy_statement(query: str, parquet: str, group_rows: int) -> str:
     return f"COPY ({query}) TO {path} (FORMAT parquet, ROW_GROUP_SIZE {group_rows})"
 
 
-def _reading_call(database: Any, file: str, kind: str, where: str) -> tuple[str, dict[str, Any]]:
-    """Return the SQL call that reads the file, and its arguments. The argument `columns` has the types."""
-    arguments = {"file": glob.escape(file)}
-    if kind != "JSON":
-        return _READ_CSV, arguments | _find_dialect(database, file, kind == "TSV", where)._asdict()
-    described = database.execute(_JSON_TYPES, arguments).fetchall()
-    columns = {name: _without_hugeint(sql_type) for name, sql_type, *_ in described}
-    return _READ_JSON, {**arguments, "columns": columns}
-
-
 def _without_hugeint(sql_type: str) -> str:
     """Replace HUGEINT, which Parquet would hold as a float. `_numeric_cast` later converts the text."""
     if sql_type.startswith("HUGEINT"):
@@ -133,12 +141,13 @@ def _columns_beyond_int64(database: Any, parquet: str) -> set[str]:
     return {name for (name,) in database.execute(query, {"file": glob.escape(parquet)}).fetchall()}
 
 
-def _tidy(database: Any, parquet: str, group_rows: int) -> None:
+def _tidy(database: Any, parquet: str, group_rows: int, text_names: Collection[str]) -> None:
     """Turn text that spells numbers into numbers, and drop the rows that are wholly empty."""
     database.read_parquet(glob.escape(parquet), hive_partitioning=False).create_view("plain")
     described = database.execute("DESCRIBE plain").fetchall()
     types = {'"' + name.replace('"', '""') + '"': sql_type for name, sql_type, *_ in described}
-    casts = {column: _numeric_cast(database, column) for column in types if types[column] == "VARCHAR"}
+    free = [column for column, (name, *_) in zip(types, described, strict=True) if name not in text_names]
+    casts = {column: _numeric_cast(database, column) for column in free if types[column] == "VARCHAR"}
     is_empty = " AND ".join(f"{column} IS NULL" for column in types)
     if any(casts.values()) or _first_match(database, is_empty):
         chosen = ", ".join(f"{casts.get(column) or column} AS {column}" for column in types)
@@ -164,7 +173,10 @@ def _numeric_cast(database: Any, column: str) -> str | None:
 
     The cells may be numbers, bools, or lists as JSON, Python or NumPy prints them.
     """
-    first = _first_match(database, f"{column} IS NOT NULL", column)
+    text = f"trim({column})"
+    for pattern, new in _WRAPPERS:
+        text = f"regexp_replace({text}, '{pattern}', '{new}', 'g')"
+    first = _first_match(database, f"{column} IS NOT NULL", text)
     if not first:
         return None
     opening = re.split(r"[^\[(\s]", first[0][0])[0]  # The first cell begins with these brackets.
@@ -173,16 +185,20 @@ def _numeric_cast(database: Any, column: str) -> str | None:
         return None
     if axes and _first_match(database, rf"regexp_full_match(trim({column}), '\([^,\s]+\)')"):
         return None  # "(5)" is a spreadsheet's negative number. Python would print "(5,)".
-    text = f"translate(trim({column}), '()', '[]')"
-    text = rf"regexp_replace({text}, 'np\.\w+\[([^\[\]]*)\]', '\1', 'g')"  # NumPy 2 prints np.int32(3).
+    text = f"translate({text}, '()', '[]')"
     if axes:  # Put exactly one comma between items, and none next to a bracket.
         for pattern, new in ((r"\[\s+", "["), (r"[\s,]+\]", "]"), (r"[\s,;]+", ",")):
             text = f"regexp_replace({text}, '{pattern}', '{new}', 'g')"
     # The types are tried in this order. Each has a pattern for text that DuckDB would wrongly accept as it.
     not_whole = r"[^-+\d,\[\]]"
-    candidates = {"BIGINT": not_whole, "UBIGINT": not_whole, "DOUBLE": r"\.\.\.|_", "BOOLEAN": r"\d"}
-    for item_type, forbidden in candidates.items():
-        if item_type == "DOUBLE" and not _first_match(database, f"regexp_matches({text}, '{not_whole}')"):
+    not_bool, not_float = r"\d|\b[tTfFyYnN]\b", r"\.\.\.|_"
+    candidates = {"BOOLEAN": not_bool, "BIGINT": not_whole, "UBIGINT": not_whole, "DOUBLE": not_float}
+    has_fraction = "." in first[0][0]
+    for item_type, forbidden in list(candidates.items())[3 if has_fraction else 0 :]:
+        if item_type != "BOOLEAN":  # Bools may stand among numbers.
+            text = f"replace(replace({text}, 'True', '1'), 'False', '0')"
+        is_float = item_type == "DOUBLE" and not has_fraction
+        if is_float and not _first_match(database, f"regexp_matches({text}, '{not_whole}')"):
             return None  # As floats, whole numbers of over 64 bits would be rounded.
         cast = f"TRY_CAST({text} AS {item_type}{'[]' * axes})"
         flat = "flatten(" * axes + f"[{cast}]" + ")" * axes
@@ -190,165 +206,3 @@ def _numeric_cast(database: Any, column: str) -> str | None:
         if not _first_match(database, f"{column} IS NOT NULL AND ({fails})"):
             return cast
     return None
-
-
-# Finding how a CSV file is laid out
-
-
-class _CsvDialect(NamedTuple):
-    """The options of DuckDB's `read_csv`, under their names. `columns` has the type of each column."""
-
-    delim: str
-    quote: str
-    escape: str
-    skip: int
-    columns: dict[str, str]
-
-
-class _CsvLine(NamedTuple):
-    """A line's number in its file, and how many cells it has."""
-
-    number: int
-    cells: int
-    opens_quote: bool  # One of its cells begins with a quote that the line does not close.
-
-
-def _write_plain_copy(file: str, copy: str) -> None:
-    """Copy a file with one kind of line end, and without the blanks and padded titles that mislead DuckDB.
-
-    Every line keeps its number, so that messages hold for the user's file.
-    """
-    with open(file, encoding="utf-8-sig") as lines, open(copy, "w", encoding="utf-8") as plain:
-        is_above_table = True
-        for line in lines:
-            is_title = is_above_table and _PADDED_TITLE.fullmatch(line)
-            plain.write("\n" if is_title or line.isspace() else line)
-            if is_above_table and not is_title and _has_separator(line):
-                is_above_table = False
-
-
-def _has_separator(text: str) -> bool:
-    return any(separator in text for separator in _SEPARATORS)
-
-
-def _find_dialect(database: Any, file: str, is_tsv: bool, where: str) -> _CsvDialect:
-    """Find the layout of a file that `_write_plain_copy` wrote. Refuse a guess that would lose rows."""
-    given = {"delim": "\t"} if is_tsv else {}
-    try:
-        dialect = _sniff(database, file, given)
-        if dialect.quote == "'" and _find_stray_quote(file, dialect):  # It is an apostrophe, as in 'tis.
-            dialect = _sniff(database, file, {"delim": dialect.delim, "quote": '"'})
-    except duckdb.InvalidInputException:
-        _require_even_rows(file, where)
-        raise
-    if len(dialect.columns) == 1:  # This is DuckDB's answer when no separator fits every row.
-        _require_even_rows(file, where)
-    if number := _find_stray_quote(file, dialect):
-        raise _stray_quote_error(number, where)
-    _check_title(file, dialect, where)
-    _check_headings(file, dialect, where)
-    return dialect
-
-
-def _sniff(database: Any, file: str, given: dict[str, str]) -> _CsvDialect:
-    """Have DuckDB guess the options that are not `given`.
-
-    It looks at every row. With only a sample, a later 0.5 in a column of whole numbers would be rounded.
-    """
-    options = "".join(f", {name} = ${name}" for name in given)
-    *marks, skip, columns = database.execute(
-        f"SELECT Delimiter, Quote, Escape, SkipRows, Columns FROM sniff_csv($file, {_CSV_OPTIONS}{options}, "
-        "sample_size = -1, auto_type_candidates = ['BOOLEAN', 'BIGINT', 'DOUBLE'])",
-        {"file": glob.escape(file), **given},
-    ).fetchone()
-    delim, quote, escape = (mark.replace("(empty)", "") for mark in marks)
-    return _CsvDialect(delim, quote, escape, skip, {column["name"]: column["type"] for column in columns})
-
-
-def _read_lines(file: str, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, str]]:
-    """Yield the number and the text of each line that is not empty. Numbers count from 1."""
-    with open(file, encoding="utf-8") as opened:
-        yield from (each for each in islice(enumerate(opened, 1), start, stop) if each[1] != "\n")
-
-
-def _measure_lines(texts: Iterator[tuple[int, str]], delim: str, quote: str) -> Iterator[_CsvLine]:
-    """Count the cells of each line as if it were a whole row, and see whether it leaves a quote open."""
-    begins = rf"(?<![^{delim}]) *{quote}"  # This matches a quote at the beginning of a cell.
-    closed = re.compile(rf"{begins}[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote} *(?![^{delim}\n])")
-    unclosed = re.compile(rf"{begins}(?!\[)")  # NumPy prints a long list over several lines.
-    for number, text in texts:
-        # Cells in closed quotes are emptied, so that the separators inside them do not count.
-        bare = closed.sub("", text) if quote in text else text
-        yield _CsvLine(number, bare.count(delim) + 1, quote in bare and bool(unclosed.search(bare)))
-
-
-def _find_stray_quote(file: str, dialect: _CsvDialect) -> int | None:
-    """Return the first line whose quote would make one cell of the rows up to the next quote."""
-    quote = dialect.quote
-    if not quote or not any(text.count(quote) % 2 for _, text in _read_lines(file, dialect.skip)):
-        return None
-    for line, following in pairwise(_measure_lines(_read_lines(file, dialect.skip), dialect.delim, quote)):
-        if line.opens_quote and line.cells == following.cells == len(dialect.columns):
-            return line.number
-    return None
-
-
-def _stray_quote_error(number: int, where: str) -> FormatError:
-    return FormatError(
-        f"a cell in line {number} of {where} begins with a quote that the line does not close, so the "
-        'rows after it would be read as part of that cell. Remove the quote, or write it as """'
-    )
-
-
-def _require_even_rows(file: str, where: str) -> None:
-    """Raise an error that names the first line with another number of cells than the headings, if any."""
-
-    def table_lines() -> Iterator[tuple[int, str]]:
-        return dropwhile(lambda line: line[1][0] == "#" or not _has_separator(line[1]), _read_lines(file))
-
-    _, headings = next(table_lines(), (0, ""))
-    lines = _measure_lines(table_lines(), max(_SEPARATORS, key=headings.count), '"')
-    first = next(lines, None)
-    for line in lines:
-        if line.opens_quote:
-            raise _stray_quote_error(line.number, where)
-        if first and line.cells != first.cells:
-            raise FormatError(_describe_uneven(first.number, first.cells, line.number, line.cells, where))
-
-
-def _describe_uneven(number: int, cells: int, other_number: int, other_cells: int, where: str) -> str:
-    return (
-        f"line {number} of {where} has {cells} cells, and line {other_number} has {other_cells}. A table "
-        "needs one row of headings, and as many cells in each row. If two tables were joined, split the "
-        f"file before line {other_number}"
-    )
-
-
-def _split_cells(text: str, dialect: _CsvDialect) -> list[str]:
-    return [cell.strip("\"' \n") for cell in text.split(dialect.delim)]
-
-
-def _check_title(file: str, dialect: _CsvDialect, where: str) -> None:
-    """Refuse a file if a line that DuckDB skips looks like headings or data.
-
-    DuckDB skips, as a title, all that comes before the rows with the most cells.
-    """
-    for number, text in _read_lines(file, 0, dialect.skip):
-        cells = _split_cells(text, dialect)
-        has_headings = len(cells) > 1 and len(dialect.columns.keys() & cells) > len(cells) / 2
-        has_numbers = len(cells) > 2 and any(map(_NUMBER.fullmatch, cells))
-        if (has_headings or has_numbers) and not text.startswith("#"):
-            fault = _describe_uneven(number, len(cells), dialect.skip + 1, len(dialect.columns), where)
-            raise FormatError(f"{fault}; if line {number} is a title, begin it with #")
-
-
-def _check_headings(file: str, dialect: _CsvDialect, where: str) -> None:
-    """Refuse a heading that occurs twice. DuckDB would rename a second `obs` to `obs_1`.
-
-    Headings that are numbers are refused later, with another message.
-    """
-    _, headings = next(_read_lines(file, dialect.skip), (0, ""))
-    counts = Counter(_split_cells(headings, dialect))
-    for heading in dialect.columns:
-        if counts[heading] > 1 and not _NUMBER.fullmatch(heading):
-            raise FormatError(f"{where} has {counts[heading]} columns named {heading!r}; rename them")

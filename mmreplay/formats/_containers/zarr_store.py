@@ -79,8 +79,7 @@ def _open_array(store: Any, path: str, metadata: dict[str, Any], chunk_count: in
     codecs = {name.removeprefix("numcodecs.") for name in _codec_names(metadata)}
     version: Any = 2 if "dtype" in metadata else 3
     if dtype in ("string", "|O") and codecs - _SAFE_CODECS == {"vlen-utf8"}:
-        text = zarr.open_array(store, path=path, mode="r", zarr_format=version)
-        return NotAColumn("not numbers", as_text(text))
+        return as_text(zarr.open_array(store, path=path, mode="r", zarr_format=version))
     if not isinstance(dtype, str) or not dtype.lstrip("<>|=").startswith(("b1", "bool", "i", "u", "f", "c")):
         return NotAColumn("not numbers")
     if unknown := codecs - _SAFE_CODECS - _IMAGE_CODECS:

@@ -12,9 +12,9 @@ import numpy as np
 from mmreplay._schema.fields import Field
 from mmreplay._util.imports import importing
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._datasets.lists import episode_columns
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.names import REWARDS, TERMINALS, TRUNCATIONS
+from mmreplay.formats._reading.selecting import as_mapping
 from mmreplay.formats._writing.export import Export
 
 _COLUMNS = ("observations", "actions", "rewards", "terminated")
@@ -34,8 +34,8 @@ def read(context: ImportContext) -> Iterator[Segment]:
         names = [name.decode() for name in tree["columns"][:]] if "columns" in tree else _COLUMNS
         for number in range(int(tree["num_episodes"])):
             episode = {name: _array_or_tuple(tree, f"{name}_{number}", where) for name in names}
-            episode["terminated"] = bool(episode["terminated"])
-            columns = episode_columns(context, episode)
+            episode["terminated"] = np.array([bool(episode["terminated"])])  # It is the whole episode's.
+            columns = context.name_columns(episode)
             yield Segment(columns, f"{where}, episode {number}", ends_episode=True, is_one_episode=True)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from mmreplay._util.imports import importing
 from mmreplay.errors import FormatError
 from mmreplay.formats._datasets.flat_writing import write_zarr_array
-from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import mark_last_rows
+from mmreplay.formats._reading.selecting import as_mapping
 from mmreplay.formats._writing.export import Export, ExportedArray
 
 
@@ -35,7 +36,7 @@ def read(context: ImportContext) -> Iterator[Segment]:
         if ends.ndim != 1 or not len(ends) or (np.diff(ends, prepend=0) < 0).any() or lengths != [ends[-1]]:
             raise FormatError(f"episode_ends in {where} does not rise to its arrays' length, {lengths}")
         for name in tree["meta"].keys() - {"episode_ends"}:
-            context.skip(("meta", name), "not one row a step")
+            context.skipped[f"meta/{name}"] = "not one row a step"
         # An export of ours has the two flags. Unlike episode_ends, they can show an unfinished episode.
         if exported_names is None:
             columns["episode_ends",] = mark_last_rows(ends, lengths[0])

@@ -11,11 +11,11 @@ import numpy as np
 
 from mmreplay._schema.spellings import normalize_name
 from mmreplay._util.trees import Path
-from mmreplay.errors import FormatError
 from mmreplay.formats._containers.npz import NpzTree
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role, roles_in
 from mmreplay.formats._reading.segment_columns import SegmentColumns, read_flags
+from mmreplay.formats._refusals import RefusalError, Remedy
 
 STARTS, ENDS = ("episode_starts",), ("episode_ends",)
 # A step starts from one row's observation, and has these values in the following row.
@@ -27,7 +27,7 @@ _NOT_OBSERVED = re.compile("discount|logprob|reset|stepid|id|dyn|enc|dec|consec|
 
 
 def recognises(context: ImportContext) -> bool:
-    """Raise `FormatError` if the first file has this format's keys, but its rows are laid out otherwise."""
+    """Refuse a first file that has this format's keys, but its rows are laid out otherwise."""
     tree = context.first_content()
     if not has_dreamer_keys(tree):
         return False
@@ -37,10 +37,12 @@ def recognises(context: ImportContext) -> bool:
     else:
         fits = not tree[keys["rewards"]][:1].any()
     if not fits:
-        raise FormatError(
+        raise RefusalError(
             f"{context.source.name} has the keys of DrQ and Dreamer, but is not a single episode that begins "
-            "with a dummy row. Which action goes with which observation depends on its writer: --format drq, "
-            "dreamerv3 or flat"
+            "with a dummy row",
+            Remedy("If each row is a whole step", format="flat"),
+            Remedy("If a row has the action and the reward that led to its observation", format="drq"),
+            Remedy("If it has the reward that led to it, and the action that followed", format="dreamerv3"),
         )
     return True
 
@@ -75,11 +77,11 @@ def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where:
     observed = []
     for key in tree:
         is_bookkeeping = _NOT_OBSERVED.fullmatch(key.lower()) or key.startswith("log_")
-        standard_name = names.standard_names([key]).get(key)
+        standard_name = names.role_of(key)
         has_other_role = standard_name not in (None, "obs")
         if normalize_name(key) in ("discount", "discounts"):
             renames[key,] = ("discount",)
-        elif not (is_bookkeeping or has_other_role or key in context.chosen_names):
+        elif not (is_bookkeeping or has_other_role or key in context.layout.map):
             observed.append(key)
     # A key such as "observation" is the whole of `obs`. "state" spells `obs` too, but may be only a part.
     has_obs_key = any(
@@ -89,5 +91,5 @@ def name_dreamer_columns(context: ImportContext, tree: Mapping[str, Any], where:
         renames |= {(key,): ("obs", key) if len(observed) > 1 else ("obs",) for key in observed}
     columns = context.name_columns(tree, renames)
     if len(columns.lengths) > 1:
-        raise columns.length_error(where)
+        raise Segment(columns, where).length_error()
     return columns

@@ -1,6 +1,6 @@
 """Exports with a row for each step and an array for each field: HDF5, npz, Zarr and Parquet.
 
-Each carries a description of its arrays, by which `flat.py` reads it back without guessing.
+Each carries a description of its arrays, by which `homemade.py` reads it back without guessing.
 """
 
 import warnings

@@ -8,10 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import take_rows
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.segment_columns import mark_last_rows
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.selecting import as_mapping
 
 _NEEDED = {"obs", "acts", "terminal", "indices"}
 
@@ -23,19 +21,6 @@ def recognises(context: ImportContext) -> bool:
 
 
 def read(context: ImportContext) -> Iterator[Segment]:
+    layout = context.layout.updated(episodes=("starts=indices",))
     for where, content in context.contents():
-        tree = dict(as_mapping(content))
-        if missing := _NEEDED - set(tree):
-            raise FormatError(f"{where} is not imitation's: it lacks {min(missing)}")
-        count = len(tree["acts"])
-        terminal = tree["terminal"][:] != 0
-        stops = np.append(tree.pop("indices")[:], count).astype(np.int64)
-        lengths = np.diff(stops, prepend=0)
-        if (lengths < 1).any() or len(terminal) != len(stops) or len(tree["obs"]) != count + len(stops):
-            raise FormatError(
-                f"indices in {where} does not part its arrays into {len(terminal)} trajectories"
-            )
-        obs_rows = np.arange(count) + np.repeat(np.arange(len(stops)), lengths)
-        tree["terminal"] = mark_last_rows(stops[terminal], count)
-        tree |= {"obs": take_rows(tree["obs"], obs_rows), "next_obs": take_rows(tree["obs"], obs_rows + 1)}
-        yield Segment(context.name_columns(tree) | {("episode_ends",): mark_last_rows(stops, count)}, where)
+        yield Segment(context.name_columns(as_mapping(content)), where, layout=layout)

@@ -16,10 +16,12 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumn, LazyColumn, NotAColumn, text_column
+from mmreplay.formats._containers.columns import DataColumn, LazyColumn, NotAColumn, is_text, text_column
 from mmreplay.formats._containers.source import ImportSource
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import SegmentColumns
+from mmreplay.formats._reading.selecting import as_mapping
+from mmreplay.formats._refusals import RefusalError, leaving_out
 
 _MARKER = "meta/info.json"
 DESCRIPTION_FILE = "meta/mmreplay.json"  # Only our own exports have it.
@@ -47,7 +49,6 @@ def read(context: ImportContext) -> Iterator[Segment]:
     exported_names = context.read_description(folder and source.read_json(f"{folder}/{DESCRIPTION_FILE}"))
     is_export = exported_names is not None
     context.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
-    context.takes_text = True
     instructions = _read_instructions(source, folder) if folder else {}
     count = 0
     with ExitStack() as closing:
@@ -103,9 +104,7 @@ def _name_columns(
             # "next.done" is no flag: it may be set on an episode's last two rows, and does not say why.
             renames[key,] = ("rewards",) if rest == "reward" else (f"next_{rest}",)
     columns = context.name_columns(tree, renames)
-    if ("episode_index",) not in columns:
-        raise FormatError(f"{where} has no episode_index")
-    return columns
+    return columns | {("episode_ends",): np.diff(np.ravel(tree["episode_index"][:]), append=-1) != 0}
 
 
 def _read_instructions(source: ImportSource, folder: str) -> dict[int, str]:
@@ -116,8 +115,8 @@ def _read_instructions(source: ImportSource, folder: str) -> dict[int, str]:
     if f"{stem}.parquet" in source.files:
         tree = source.open_tree(f"{stem}.parquet")
         for column in tree.values():  # The text is pandas' index, whose name varies.
-            if isinstance(column, NotAColumn) and column.text is not None:
-                return dict(zip(tree["task_index"][:].tolist(), column.text[:], strict=True))
+            if is_text(column):
+                return dict(zip(tree["task_index"][:].tolist(), column[:], strict=True))
     return {}
 
 
@@ -169,9 +168,9 @@ class _Cameras:
         if absent := [file for file, _ in videos.values() if file not in self._files]:
             if not any(re.search(rf"/{re.escape(key)}(/|_episode).*mp4$", file) for file in self._files):
                 return NotAColumn("its video is missing")
-            if self._context.chosen_names.get(key) != "":
+            if self._context.layout.map.get(key) != "":
                 missing = self._context.source.name_of(absent[0])
-                raise FormatError(f"{missing} is missing; to leave that camera out: --map {key}=")
+                raise RefusalError(f"{missing} is missing", leaving_out(key))
         channels_first = feature["shape"][0] in (1, 3) and feature["shape"][2] not in (1, 3)
         shape = (*(feature["shape"][1:] if channels_first else feature["shape"][:2]), 3)
         times_s = np.ravel(tree["timestamp"][:]).astype(float)
@@ -199,9 +198,10 @@ class _Cameras:
 
     def _locate(self, key: str, episode: int) -> tuple[str, float]:
         """Return the file that has an episode's video, and the time at which the episode begins in it."""
-        chunk, number, start_s = self._locations.get((key, episode), (-1, -1, 0.0))
+        chunk_of_episode = episode // self._info.get("chunks_size", 1000)  # That is so in version 2.
+        chunk, number, start_s = self._locations.get((key, episode), (chunk_of_episode, episode, 0.0))
         values = {"video_key": key, "episode_index": episode, "chunk_index": chunk, "file_index": number}
-        values["episode_chunk"] = episode // self._info.get("chunks_size", 1000)
+        values["episode_chunk"] = chunk_of_episode
         # The path is a template with fields such as "{file_index:03d}". It is not given to `str.format`,
         # which would let an untrusted file read attributes, or ask for a huge width.
         name = re.sub(

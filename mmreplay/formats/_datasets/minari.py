@@ -18,11 +18,13 @@ from mmreplay._util.arrays import Array
 from mmreplay._util.imports import importing
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import LazyColumn, flatten_tree
+from mmreplay.formats._containers.columns import LazyColumn
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
-from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment, as_mapping
+from mmreplay.formats._containers.values import flatten_tree
+from mmreplay.formats._reading.context import DESCRIPTION_KEY, ImportContext, Segment
 from mmreplay.formats._reading.names import LACKS_NEXT_OBS, REWARDS, next_path
 from mmreplay.formats._reading.segment_columns import SegmentColumns
+from mmreplay.formats._reading.selecting import as_mapping
 from mmreplay.formats._writing.export import Export
 
 _EPISODE = re.compile(r"episode_\d+", re.ASCII)
@@ -54,7 +56,6 @@ def read(context: ImportContext) -> Iterator[Segment]:
     metadata = context.source.read_json(f"{folder}/metadata.json") or {}
     spaces = {"observations": metadata.get("observation_space"), "actions": metadata.get("action_space")}
     context.attrs |= {key: metadata[key] for key in ("dataset_id", "env_spec") if key in metadata}
-    context.takes_text = any('"Text"' in str(space) for space in spaces.values())
     exported_names = context.read_description(metadata.get(DESCRIPTION_KEY))
     count = 0
     for where, episode, is_table in _open_episodes(context.source, folder):

@@ -18,9 +18,11 @@ from mmreplay._schema.labels import MAX_CHARACTERS
 from mmreplay._util.trees import MAX_DEPTH, Path, nest
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers import tfrecords
-from mmreplay.formats._containers.columns import LazyColumn, NotAColumn, flatten_tree, is_numeric, text_column
+from mmreplay.formats._containers.columns import LazyColumn, NotAColumn, is_numeric, text_column
+from mmreplay.formats._containers.values import flatten_tree
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._refusals import RefusalError, Remedy
 
 _ACTING = (("actions",), names.REWARDS)  # A row in which one of these is not zero is a step.
 _MARKER = "features.json"
@@ -35,7 +37,6 @@ def recognises(context: ImportContext) -> bool:
 
 
 def read(context: ImportContext) -> Iterator[Segment]:
-    context.takes_text = True
     keeps_last = context.memoize("last rows", lambda: _has_steps_in_last_rows(context))
     if keeps_last:
         context.note("the episodes' last rows have actions or rewards, so each row is a step")
@@ -57,7 +58,7 @@ def _has_steps_in_last_rows(context: ImportContext) -> bool:
     By the rules of RLDS, a last row has only an observation. Yet most data from robots has a step there.
     """
     for _, steps, _ in _read_episodes(context):
-        renamed = names.rename_paths([(key,) for key in steps], context.chosen_names, {})
+        renamed = names.rename_paths([(key,) for key in steps], context.layout.map, {})
         acting = {key: steps[key] for (key,), ours in renamed.items() if ours[:1] in _ACTING}
         if any(is_numeric(array) and array[-1:].any() for array in flatten_tree(acting).values()):
             return True
@@ -89,10 +90,12 @@ def _files_of_split(context: ImportContext, folder: str) -> list[str]:
     for match in filter(None, map(_SHARD.fullmatch, context.source.files)):
         if posixpath.dirname(match[0]) == folder:
             splits.setdefault(match["split"], []).append(match)
-    split = context.key or (min(splits) if len(splits) == 1 else "train")
+    context.used.add("--key")
+    split = context.layout.key or (min(splits) if len(splits) == 1 else "train")
     if split not in splits:
-        raise FormatError(f"{context.source.name} has the splits {list(splits)}; choose one with --key")
-    if len(splits) > 1 and not context.key:
+        remedies = (Remedy(f"For the split {name}", key=name) for name in splits)
+        raise RefusalError(f"{context.source.name} has the splits {list(splits)}", *remedies)
+    if len(splits) > 1 and not context.layout.key:
         context.note(f"only the split train is taken, of {', '.join(splits)}; --key chooses another")
     shards = splits[split]
     total = int(shards[0]["total"] or len(shards))

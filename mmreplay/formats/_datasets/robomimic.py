@@ -5,7 +5,8 @@ from typing import Any
 
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.source import natural_sort_key
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping, keys_by_role, roles_in
+from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role
+from mmreplay.formats._reading.selecting import as_mapping
 
 
 def recognises(context: ImportContext) -> bool:
@@ -35,6 +36,8 @@ def _find_demos(content: Any) -> Mapping[str, Any]:
     tree = as_mapping(content)
     groups = as_mapping(tree["data"]) if "data" in tree else tree
     first = next(iter(groups), None)
-    if isinstance(first, str) and first[-1:].isdigit() and "actions" in roles_in(groups[first]):
-        return groups
-    return {}
+    if not isinstance(first, str) or not first[-1:].isdigit():
+        return {}
+    actions = as_mapping(groups[first]).get(keys_by_role(groups[first]).get("actions"))
+    is_step = isinstance(content, dict) and not getattr(actions, "shape", None)
+    return {} if actions is None or is_step else groups

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmreplay.errors import FormatError
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import ring_order
+from mmreplay.formats._reading.selecting import as_mapping
 
 _NEEDED = {"buffer_size", "pos", "full", "observations", "actions", "dones"}
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")

@@ -11,8 +11,9 @@ import numpy as np
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import NotAColumn
 from mmreplay.formats._containers.unpickling import PickledObject
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
+from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import ring_order
+from mmreplay.formats._reading.selecting import as_mapping
 
 _NEEDED = {"_meta", "maxsize", "last_index"}
 

@@ -22,8 +22,9 @@ import numpy as np
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path, nest
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import NotAColumn, column_in_file, flatten_tree, is_numeric
+from mmreplay.formats._containers.columns import NotAColumn, column_in_file, is_numeric
 from mmreplay.formats._containers.source import ImportSource, natural_sort_key
+from mmreplay.formats._containers.values import flatten_tree
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import SegmentColumns, read_flags, ring_order

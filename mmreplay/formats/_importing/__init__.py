@@ -3,13 +3,12 @@
 An import goes through these stages:
 
 1. `formats/_containers` opens each file as a tree of columns, which are read a few rows at a time.
-2. The format's module in `formats/_datasets` turns the trees into *segments*: consecutive steps of one
-   environment, under the standard names.
-3. `order_check` tests each segment against its own observations, and may correct its flags, reorder it or
-   split it into streams.
-4. `formats/_reading/normalize.py` gives each segment columns of one length and the two flags.
+2. The format's module in `formats/_datasets` turns the trees into *segments* of columns with standard names.
+3. `formats/_proposing` completes the user's `Layout` from what a segment shows, and `checks` tests that.
+4. `formats/_reading` carries that layout out.
 
-`api` runs these stages twice, with the help of `passes`. The first pass settles the fields and writes
+`job` runs these stages twice, with the help of `passes`. The first pass settles the fields and writes
 nothing. The second fills a task in a staged buffer. That task is then moved into place, or its steps are
 appended to an existing task in one commit. `sources` keeps a task from taking in the same source twice.
+If a source is refused, `advice` tries the remedies.
 """

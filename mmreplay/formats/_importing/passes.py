@@ -17,15 +17,16 @@ from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import BLOCK_BYTES, Array, squeezed
 from mmreplay._util.trees import Path, format_path, nest
 from mmreplay.errors import ArgumentError, FormatError
-from mmreplay.formats._containers.columns import KEEP, field_of
+from mmreplay.formats._containers.columns import field_of
 from mmreplay.formats._containers.file_io import reading_as
-from mmreplay.formats._importing.order_check import judge_jumps_in_fixed_order
+from mmreplay.formats._containers.image_files import KEEP
+from mmreplay.formats._importing import checks
 from mmreplay.formats._importing.readers import read_segments
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
+from mmreplay.formats._refusals import RefusalError, Remedy, leaving_out
 
-_MOST_ONE_STEP_SHARE = 0.9  # A source is refused if this share of its episodes has a single step.
 # A block of variable-length values has at most this many rows, since their size is not known beforehand.
 _MOST_VARIABLE_ROWS = 128
 
@@ -74,39 +75,44 @@ class FirstPass:
             self._merge_row_types(context, segment)
             counts.add(segment)
         self._video_fields |= context.video_fields
-        if unknown := context.chosen_names.keys() - context.seen_names:
-            raise ArgumentError(
-                f"--map names {min(unknown)!r}, but {context.source.name} has {list(context.mapping)}"
-            )
         if not counts.steps:
-            raise FormatError(f"{context.source.name} holds no steps")
-        judge_jumps_in_fixed_order(context)
-        _refuse_one_step_episodes(context, counts)
+            raise RefusalError(f"{context.source.name} holds no steps")
+        checks.judge_jumps(context)
+        checks.refuse_one_step_episodes(context, counts.one_step_episodes, counts.episodes)
         context.end_first_pass()
         return counts
 
     def _merge_row_types(self, context: ImportContext, segment: Segment) -> None:
         """Widen the dtypes for a segment, and leave out the fields that it lacks or has in another shape.
 
-        Raise `FormatError` if that would leave out all of a standard array, such as `obs`.
+        Refuse the source if that would leave out all of a standard array, such as `obs`.
         """
         given = {path: _RowType(column.shape[1:], column.dtype) for path, column in segment.columns.items()}
         known = self._row_types = self._row_types or dict(given)
         for path in known | given:
             old, new = known.get(path), given.get(path)
             declared = field_of(segment.columns.get(path))
-            is_declared_alike = self._declared.setdefault(path, declared) == declared
-            merged = _merge(old, new) if is_declared_alike else None
+            known_field = self._declared.setdefault(path, declared)
+            if declared and known_field and declared.shape == known_field.shape and None in declared.shape:
+                dtype = np.result_type(declared.dtype, known_field.dtype)
+                declared = known_field = self._declared[path] = Field(declared.shape, dtype)
+            merged = _merge(old, new) if known_field == declared else None
+            theirs = segment.their_name(path) if segment.theirs else context.their_name("/".join(path))
             if merged:
                 known[path] = merged
             elif path[0] in names.CORE and not any(other[0] == path[0] and other != path for other in known):
-                raise FormatError(
-                    f"{format_path(path)} has the shape {new and new.shape} in {segment.where}, but "
-                    f"{old and old.shape} before"
+                shapes = [
+                    field.shape if field else row and row.shape
+                    for field, row in ((declared, new), (known_field, old))
+                ]
+                raise RefusalError(
+                    f"{theirs} has the shape {shapes[0]} in {segment.where}, but {shapes[1]} before",
+                    Remedy(f"If {theirs} varies in length", ragged=(theirs,)),
+                    leaving_out(theirs),
                 )
             else:
                 known.pop(path, None)
-                context.skip(path, "not alike in all episodes or files")
+                context.skipped.setdefault(theirs, "not alike in all episodes or files")
 
     def fields(self, context: ImportContext) -> dict[Path, Field]:
         """Return the fields for the sources so far. `obs` and `next_obs` get equal fields where they can."""
@@ -121,11 +127,12 @@ class FirstPass:
     def _with_codec(self, context: ImportContext, path: Path, fields: dict[Path, Field]) -> Field:
         """Give a field of images the codec that was asked for, and `dedupe` if `obs` and `next_obs` agree."""
         field = fields[path]
-        codec = None if context.codec == KEEP else context.codec
+        codec = None if context.layout.codec == KEEP else context.layout.codec
         may_be_depth_map = field.dtype == np.uint16 and len(field.shape) > 1 and field.form.has_fixed_shape
         is_depth_map = may_be_depth_map and str(codec).startswith(("png", "jpeg"))
         if not (is_image(field) or is_depth_map or field.codec or path in self._video_fields):
             return field
+        context.used.add("--codec")
         obs_path = ("obs", *path[1:])
         is_paired = fields.get(obs_path) == fields.get(names.next_path(obs_path)) == field
         field = replace(field, dedupe=is_paired and path[0] in ("obs", "next_obs"))
@@ -142,23 +149,6 @@ def _merge(first: _RowType | None, other: _RowType | None) -> _RowType | None:
     if first is None or other is None or squeezed(first.shape) != squeezed(other.shape):
         return None
     return _RowType(first.shape, np.result_type(first.dtype, other.dtype))
-
-
-def _refuse_one_step_episodes(context: ImportContext, counts: SourceCounts) -> None:
-    """Refuse a source in which nearly all episodes have one step, unless the user has said how to read it."""
-    if counts.one_step_episodes < max(_MOST_ONE_STEP_SHARE * counts.episodes, 3):
-        return
-    flags = [name for name in names.FLAGS if name in context.mapping.values()]
-    is_layout_known = context.is_export or context.is_shuffled or context.second_axis or context.envs
-    if is_layout_known or any(map(context.has_chosen, flags)):
-        return
-    theirs = context.their_name(flags[0]) if flags else "NAME"
-    raise FormatError(
-        f"{counts.one_step_episodes} of the {counts.episodes} episodes in {context.source.name} would have "
-        f"one step. If {theirs} is 1 - done, pass --map {theirs}=not_done; if it ends no episode, --map "
-        f"{theirs}=mark; if the arrays are (episodes, steps), --second-axis steps; and if the episodes are "
-        "real, --envs 1"
-    )
 
 
 # The second pass
@@ -184,22 +174,26 @@ def _path_in_task(path: Path, roles: Roles) -> Path:
 def require_fields_fit(
     context: ImportContext, fields: Mapping[Path, Field], roles: Roles, task_name: str
 ) -> None:
-    """Refuse a source's fields unless they match those of an existing task. The task may lack the flags."""
+    """Refuse a source's fields unless they match a task's. It may lack flags, text and ragged fields."""
     where, stored = context.source.name, roles.fields
     filled: set[Path] = set()
     for source_path, field in fields.items():
         path = _path_in_task(source_path, roles)
         name = format_path(path)
         if path in filled:
-            role = roles.locate(path)[0]
-            remedy = f"if {path[0]} is its {role}, pass --map {path[0]}={role}" if role else "see --map"
-            raise FormatError(f"two arrays in {where} would both be {name} in task {task_name!r}; {remedy}")
+            role, cause = (
+                roles.locate(path)[0],
+                f"two arrays in {where} would both be {name} in task {task_name!r}",
+            )
+            raise RefusalError(cause, Remedy(f"If {path[0]} is its {role}", map={path[0]: role or ""}))
         filled.add(path)
         if path not in stored and path not in (TERMINALS, TRUNCATIONS):
             theirs = context.their_name("/".join(source_path))
-            raise FormatError(
-                f"task {task_name!r} has no {name}, which {where} has; to leave it out: --map {theirs}="
-            )
+            if "/".join(source_path) in names.CORE or field.form.has_fixed_shape:
+                raise RefusalError(
+                    f"task {task_name!r} has no {name}, which {where} has", leaving_out(theirs)
+                )
+            context.skipped[theirs] = "the task has no such field"
         if path in stored and squeezed(field.shape) != squeezed(stored[path].shape):
             raise FormatError(
                 f"{name} has the shape {field.shape} in {where}, and {stored[path].shape} in task "
@@ -207,7 +201,7 @@ def require_fields_fit(
             )
     for path, field in stored.items():
         if path not in filled and field.default is None:
-            raise FormatError(f"{where} lacks {format_path(path)}, which task {task_name!r} has; see --map")
+            raise FormatError(f"{where} lacks {format_path(path)}, which task {task_name!r} has")
 
 
 def store_segments(
@@ -240,10 +234,15 @@ def store_segments(
                     raise FormatError(
                         f"{segment.where} has {flag[0]}, and task {task.name!r} lacks that field"
                     )
+            cuts = (
+                np.ones(len(segment.columns[TERMINALS][:]), bool) if context.layout.shuffled else segment.cuts
+            )
+            first = 0
             for block in read_blocks(segment, fields):
                 count = len(next(iter(block.values())))
                 values = nest((targets[path], rows) for path, rows in block.items())
-                writer.add(values, count, is_shuffled=context.is_shuffled)
+                writer.add(values, count, None if cuts is None else cuts[first : first + count])
+                first += count
                 advance(count)
     if task.stop != expected.steps:
         raise FormatError(f"{context.source.name} changed while it was read")
@@ -261,7 +260,7 @@ def _restore_exported_labels(
     """Store the labels from our own exports. `file_labels` has each file's first id and its labels."""
     stops = [*(start for start, _ in file_labels[1:]), task.stop]
     for (start, labels), stop in zip(file_labels, stops, strict=True):
-        if labels and context.derive_next_obs:
+        if labels and context.layout.derive_next_obs:
             context.note("the labels are left out, since the steps are not those that were exported")
             return
         for name, label in labels.items():

@@ -1,9 +1,10 @@
 """The formats that can be imported, and running a format's reader."""
 
 from collections.abc import Iterator
+from functools import partial
 from types import ModuleType
 
-from mmreplay.errors import ArgumentError, FormatError
+from mmreplay._schema.flags import END_FLAGS
 from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._datasets import (
     d3rlpy,
@@ -11,10 +12,9 @@ from mmreplay.formats._datasets import (
     dopamine,
     dreamer,
     drq,
-    flat,
+    homemade,
     imitation,
     lerobot,
-    lists,
     minari,
     ogbench,
     rlds,
@@ -23,9 +23,13 @@ from mmreplay.formats._datasets import (
     tianshou,
     torchrl,
 )
-from mmreplay.formats._importing.order_check import check_segment
-from mmreplay.formats._reading.context import ImportContext, Segment, as_mapping
-from mmreplay.formats._reading.normalize import normalize_segment
+from mmreplay.formats._importing.checks import check_order
+from mmreplay.formats._proposing import episodes, extent
+from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.finishing import Finisher
+from mmreplay.formats._reading.flattening import FlatRows
+from mmreplay.formats._reading.layout import EPISODE, Layout
+from mmreplay.formats._reading.ordering import StepPlan
 
 # Each module has `recognises(context)` and `read(context)`. They are tried in this order.
 READERS: dict[str, ModuleType] = {
@@ -43,8 +47,8 @@ READERS: dict[str, ModuleType] = {
     "dreamerv3": dreamer,
     "drq": drq,
     "ogbench": ogbench,
-    "lists": lists,
-    "flat": flat,
+    "flat": homemade,
+    "lists": homemade,
 }
 # Other names that `format` accepts.
 ALIASES = {
@@ -55,41 +59,42 @@ ALIASES = {
 }
 
 
-def detect_format(context: ImportContext, given: str | None) -> str:
-    """Return the name in `READERS` of the given format, or else of the first that fits the source.
-
-    Raise `FormatError` if none fits.
-    """
-    source = context.source
-    with reading_as(source.name, "a data set"):
-        if given == "d3rlpy" and d3rlpy.recognises(context):
+def detect_format(context: ImportContext) -> str:
+    """Return the name in `READERS` of the format that the user has given, or else of the first that fits."""
+    layout = context.layout
+    with reading_as(context.source.name, "a data set"):
+        if layout.format == "d3rlpy" and d3rlpy.recognises(context):
             return "d3rlpy2"  # The files of d3rlpy 1 are flat arrays.
-        if given:
-            return ALIASES.get(given, given)
-        for name, reader in READERS.items():
-            if reader.recognises(context):
-                return name
-        keys = list(as_mapping(context.first_content()))
-        held = f"the keys {keys[:20]!s:.400}" if keys else "no named arrays"
-        file = source.data_files[0]
-        if file in source.files and source.kind_of(file) in ("CSV", "TSV"):
-            held += "; a table needs one row of headings, and as many cells in each row"
-    raise FormatError(
-        f"{source.name} is no data set of a known format: it has {held}. If those are steps, "
-        "name them with --map THEIRS=obs and so on"
-    )
+        if layout.format:
+            return ALIASES.get(layout.format, layout.format)
+        if any(EPISODE in name for name in [layout.key or "", *layout.map]):
+            return "flat"
+        return next(name for name, reader in READERS.items() if reader.recognises(context))
 
 
 def read_segments(context: ImportContext) -> Iterator[Segment]:
-    """Yield the source's segments, checked and normalised. Those without steps are left out."""
-    format = context.format
-    if format != "flat" and (context.rows or (context.second_axis and format != "lists")):
-        raise ArgumentError(
-            f"--rows and --second-axis are for flat arrays, and {context.source.name} is {format}"
-        )
-    with reading_as(context.source.name, f"a data set of the format {format}"):
-        for number, as_read in enumerate(READERS[format].read(context)):
-            for stream, checked in enumerate(check_segment(context, as_read, number)):
-                segment = normalize_segment(context, checked, (number, stream))
-                if any(segment.columns.lengths):
-                    yield segment
+    """Yield the source's segments as they are stored. Those without steps are left out.
+
+    The first pass settles each segment's layout. The second only carries it out again.
+    """
+    rows = 0
+    with reading_as(context.source.name, f"a data set of the format {context.format}"):
+        for number, segment in enumerate(READERS[context.format].read(context)):
+            if context.is_export:
+                segment.flag_names = END_FLAGS
+            propose = partial(extent.propose, context, segment, segment.layout or context.layout)
+            layout = context.memoize((number, "extent"), propose)
+            flat = FlatRows(context, segment, layout)
+            finished = Finisher(flat, context.memoize(number, partial(_plan, flat, layout))).run()
+            if any(finished.columns.lengths):
+                yield finished
+            rows += flat.count
+            if rows >= context.most_rows(flat.columns):
+                context.is_cut_short = True
+                return
+
+
+def _plan(flat: FlatRows, layout: Layout) -> StepPlan:
+    order = episodes.settle(flat, layout)
+    check_order(order)
+    return order.plan()

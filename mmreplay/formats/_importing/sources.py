@@ -111,10 +111,19 @@ class SourceFingerprint(NamedTuple):
 
 def describe_source(context: ImportContext) -> dict[str, str]:
     """Return what `FIRST_SOURCE_ATTR` holds if this source creates the task."""
-    chosen_names = sorted(context.chosen_names.items())
-    options = [chosen_names, context.derive_next_obs, context.key, context.rows, context.second_axis]
-    if context.envs or context.is_shuffled:  # Without them, the text is the one that release 1 wrote.
-        options += [context.envs, context.is_shuffled]
+    layout = context.layout
+    options: list[Any] = [
+        sorted(layout.map.items()),
+        layout.derive_next_obs,
+        layout.key,
+        layout.rows,
+        layout.second_axis,
+    ]
+    if layout.envs or layout.shuffled:  # Without them, the text is the one that release 1 wrote.
+        options += [layout.envs, layout.shuffled]
+    earlier = ("format", "map", "derive_next_obs", "key", "rows", "second_axis", "envs", "shuffled", "codec")
+    if later := {name: value for name, value in layout.stated().items() if name not in earlier}:
+        options.insert(0, later)
     name, stamp = context.source.basename, context.source.stamp()
     return {"from": name, "format": context.format, "stamp": stamp, "options": repr(tuple(options))}
 
@@ -126,7 +135,9 @@ def is_first_source(attrs: Mapping[str, Any], description: Mapping[str, str]) ->
         return False
     without_query = str(stored.get("from")).partition("?")[0]  # Release 1 kept a URL's query in the name.
     return all(
-        stored.get(key) == value or (key == "from" and without_query == value)
+        stored.get(key) == value
+        or (key == "from" and without_query == value)
+        or (key == "format" and {stored.get(key), value} == {"flat", "lists"})  # One reader has both.
         for key, value in description.items()
     )
 

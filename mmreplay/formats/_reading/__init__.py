@@ -1,8 +1,7 @@
-"""What the readers of all formats share. `formats/_importing` describes the whole course of an import.
+"""Carrying out a `Layout`, for all formats. Nothing here guesses: that is left to `formats/_proposing`.
 
-`context` defines what a reader is given and the segments that it yields. `segment_columns` has their columns.
-`names` finds the standard names, and `normalize` gives every segment the same form. Each of the other modules
-deals with one way to lay out steps in arrays.
+A reader yields `Segment`s of named columns. `flattening` gives a segment one row for each step, `ordering`
+puts the rows in order and finds the episodes' ends, and `finishing` makes the columns that are stored.
 
 Comments here speak of *flags*, which are `terminals` and `truncations`, and of *marks*, which are the other
 arrays that tell where episodes end, such as `done`. An import turns marks into flags. The argument `where`

@@ -12,26 +12,29 @@ from mmreplay._format.task_metadata import LABELS
 from mmreplay._schema.labels import Label
 from mmreplay._schema.semantics import RATE, ROLES, TaskSemantics, require_same_rate
 from mmreplay._util.arrays import Array, Mask
+from mmreplay._util.classes import lazy_property
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers import pickles
 from mmreplay.formats._containers.columns import (
-    DataTable,
     IncompleteColumn,
+    LazyColumn,
     NotAColumn,
-    as_images,
     as_ragged,
     as_text,
     field_of,
-    flatten_tree,
     is_numeric,
+    row_bytes,
 )
+from mmreplay.formats._containers.image_files import as_images
 from mmreplay.formats._containers.source import ImportSource
-from mmreplay.formats._containers.unpickling import PickledObject
+from mmreplay.formats._containers.values import flatten_tree
 from mmreplay.formats._reading import names
-from mmreplay.formats._reading.numbered_columns import join_numbered_columns
+from mmreplay.formats._reading.layout import Layout
 from mmreplay.formats._reading.segment_columns import SegmentColumns
+from mmreplay.formats._reading.selecting import as_mapping, children, find_nodes
+from mmreplay.formats._refusals import IdleOptionError, RefusalError, Remedy, leaving_out
 
+_TRIED_ROWS, _TRIED_BYTES = 20_000, 64 << 20  # Advice is tried on at most this much of a source.
 _T = TypeVar("_T")
 
 DESCRIPTION_KEY = "mmreplay_export"
@@ -40,7 +43,7 @@ DESCRIPTION_KEY = "mmreplay_export"
 
 @dataclass
 class Segment:
-    """Consecutive steps of one environment, under the standard names.
+    """Some of a source's rows, under the standard names.
 
     Attributes:
         where: The file or group that they come from, for messages.
@@ -48,8 +51,13 @@ class Segment:
         is_one_episode: No earlier step ends an episode, whatever its flags say.
         continues: The first step follows the last step of the segment before.
         may_hide_resets: The format promises neither that the rows are in order nor a mark at each reset.
-        resets: The steps after which the check of the order has found a reset that had no mark.
         labels: The labels of the first episode.
+        layout: For a home-made source, the user's layout with what its reader has proposed.
+        holds: For such a source, "file" if the rows are a whole file's, or else "group".
+        theirs: What the source calls each column.
+        numbers: The single whole numbers that lie beside the arrays, by their names.
+        flag_names: The names of the columns that say where episodes end.
+        cuts: Once the segment is finished, the steps that do not follow the unfinished episode before them.
     """
 
     columns: SegmentColumns
@@ -58,46 +66,66 @@ class Segment:
     is_one_episode: bool = False
     continues: bool = False
     may_hide_resets: bool = False
-    resets: Mask | None = None
     labels: dict[str, Any] = field(default_factory=dict)
+    layout: Layout | None = None
+    holds: str = ""
+    theirs: Mapping[Path, str] = field(default_factory=dict)
+    numbers: dict[str, int] = field(default_factory=dict)
+    flag_names: tuple[str, ...] = names.FLAGS
+    cuts: Mask | None = None
+
+    def their_name(self, path: Path) -> str:
+        """Return what the source calls a column, or a group of columns."""
+        inner = next((p for p in self.theirs if p[: len(path)] == path), None)
+        return "/".join(path) if inner is None else self.theirs[inner].rsplit("/", len(inner) - len(path))[0]
+
+    def path_of(self, theirs: str) -> Path:
+        """Return the path of the column that the source calls so."""
+        return next((path for path, name in self.theirs.items() if name == theirs), tuple(theirs.split("/")))
+
+    def stated_number(self, given: int | str) -> int:
+        """Return a number that an option gives, or that it names."""
+        if isinstance(given, str) and given not in self.numbers:
+            raise RefusalError(f"{self.where} has no whole number {given!r} beside its arrays")
+        return self.numbers[given] if isinstance(given, str) else given
+
+    def length_error(self) -> RefusalError:
+        """Return the error for arrays with standard names whose lengths do not fit together."""
+        lengths = {self.their_name(p): c.shape[0] for p, c in self.columns.select(*names.CORE).items()}
+        listed = ", ".join(f"{name} {length}" for name, length in lengths.items())
+        count, least = self.columns.count_steps(self.where), min(lengths.values())
+        remedies = [leaving_out(*(name for name, length in lengths.items() if length != count))]
+        if self.holds == "file" and 2 * least > count:
+            remedies.insert(0, Remedy("If the arrays begin together, and the rest is no steps", rows=least))
+        return RefusalError(f"the arrays in {self.where} differ in length ({listed})", *remedies)
 
 
 @dataclass
-class ImportOptions:
-    """The arguments of `import_data` that say how to read a source. `chosen_names` is its `map`."""
-
-    chosen_names: Mapping[str, str]
-    key: str | None
-    rows: int | None
-    second_axis: str | None
-    codec: Any
-    envs: int | None
-    is_shuffled: bool
-    derive_next_obs: bool
-
-
-@dataclass
-class ImportContext(ImportOptions):
+class ImportContext:
     """The import of one source: its options, and what has been found out about it so far.
 
     A reader runs twice with the same context: once to check the source, and once to store its steps.
     """
 
+    layout: Layout  # What the user has said.
     source: ImportSource
-    source_count: int  # The number of sources in the whole import.
+    has_several_sources: bool
+    task_names: set[str]  # The top-level fields of the task, if it has any already.
+    is_trial: bool  # Whether advice is being tried, for which the source's beginning is enough.
     format: str = ""  # The name of the source's format, once that is known.
     is_first_pass: bool = True
+    is_cut_short: bool = False  # Whether a trial has left some of the source unread.
 
     mapping: dict[str, str] = field(default_factory=dict)  # Our name for each array that is stored.
     skipped: dict[str, str] = field(default_factory=dict)  # The reason for each array that is left out.
     seen_names: set[str] = field(default_factory=set)  # Every array or group that `--map` could name.
+    used: set[str] = field(default_factory=set)  # The options that have had an effect.
+    layouts: list[tuple[Layout, str]] = field(default_factory=list)  # Each that was used, and where first.
+    unchecked: dict[str, None] = field(default_factory=dict)  # The keys say what the data could not confirm.
     attrs: dict[str, Any] = field(default_factory=dict)
-    takes_text: bool = False  # Whether columns of text are stored. Otherwise they are left out.
     video_fields: set[Path] = field(default_factory=set)  # The fields that were decoded from video.
-    tuple_order: list[str] = field(default_factory=list)  # The standard names, if steps are tuples.
     allows_jumps: bool = False  # Whether the steps are in order although their observations jump.
-    # These count, over the segments whose order the format fixes, the steps that end no episode, and how many
-    # of those steps jump.
+    # These count, over all segments, the steps that end no episode, and how many of those jump.
     inner_steps: int = 0
     inner_jumps: int = 0
 
@@ -112,9 +140,18 @@ class ImportContext(ImportOptions):
     _memoized: dict[Any, Any] = field(default_factory=dict)
     _counted_notes: dict[str, Array] = field(default_factory=dict)
 
+    @lazy_property
+    def has_several_files(self) -> bool:
+        """Whether the whole import has more than one file of steps."""
+        return self.has_several_sources or len(self.source.data_files) > 1
+
     def note(self, text: str) -> None:
         """Record a message for the user. A message that is repeated is shown once."""
         self.source.note(text)
+
+    def doubt(self, text: str) -> None:
+        """Record something that the data could not confirm."""
+        self.unchecked[text] = None
 
     def add_counted_note(self, text: str, *numbers: float) -> None:
         """Record a message with a {} for each number. The numbers of one text add up over the first pass.
@@ -130,10 +167,6 @@ class ImportContext(ImportOptions):
             self.note(text.format(*(f"{number:.12g}" for number in numbers)))
         self.is_first_pass = False
 
-    def skip(self, path: Path, reason: str) -> None:
-        """Record that a column is left out. `path` is its new name, but the user is shown the source's."""
-        self.skipped.setdefault(self.their_name("/".join(path)), reason)
-
     def add_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Add the attrs of one of the source's files. All the files must have the same frame rate."""
         require_same_rate(self.attrs, attrs, f"one file of {self.source.name}", "another")
@@ -146,9 +179,10 @@ class ImportContext(ImportOptions):
         found: _T = self._memoized[key]
         return found
 
-    def has_chosen(self, name: str) -> bool:
-        """Return whether the user has said which array gets that standard name."""
-        return name in self.chosen_names.values()
+    def most_rows(self, columns: SegmentColumns) -> float:
+        """Return how many rows of such columns to read."""
+        size = sum(map(row_bytes, columns.values()))
+        return min(_TRIED_ROWS, _TRIED_BYTES // max(size, 1) + 2) if self.is_trial else np.inf
 
     def their_name(self, name: str) -> str:
         """Return what the source calls the array that has that name here."""
@@ -157,28 +191,21 @@ class ImportContext(ImportOptions):
     @property
     def semantics(self) -> TaskSemantics:
         """The roles and jumps to give the task. Shuffled rows are stored unlinked, so they may jump."""
-        allows_jumps = self.allows_jumps or self.is_shuffled
+        allows_jumps = self.allows_jumps or self.layout.shuffled
         return TaskSemantics(dict.fromkeys(self.absent_roles), jumps="allow" if allows_jumps else None)
 
-    @property
-    def has_several_files(self) -> bool:
-        """Whether the whole import, over all its sources, has more than one file of data."""
-        return self.source_count > 1 or len(self.source.data_files) > 1
-
     def content(self, file: str) -> Any:
-        """Return a file's tree, or the part of it that `key` names. A pickled DataFrame becomes a table."""
-        where = self.source.name_of(file)
-        node = self.source.open_tree(file)
-        for name in self.key.split("/") if self.key else ():
-            children = as_mapping(node)
-            if name not in children:
-                raise FormatError(f"{where} has no {self.key!r}, but {list(children)[:20]}")
-            node = children[name]
-        if pickles.is_dataframe(node):
-            node = pickles.dataframe_as_table(node, where)
-        if isinstance(node, DataTable) and DESCRIPTION_KEY not in node.attrs:
-            join_numbered_columns(node, self.chosen_names, where)
-        return node
+        """Return a file's tree, or the part of it that `key` names."""
+        self.used.add("--key")
+        return self.find_key(self.source.open_tree(file), self.layout.key, self.source.name_of(file))[0][1]
+
+    def find_key(self, tree: Any, key: str | None, where: str) -> list[tuple[tuple[str, ...], Any]]:
+        """Return what `find_nodes` yields, and refuse a key that names nothing."""
+        found = list(find_nodes(tree, key, where))
+        if not found:
+            cause = f"{where} has no {key!r}, but {list(children(tree))[:20]}"
+            raise RefusalError(cause, Remedy("To look for the steps", key=None))
+        return found
 
     def contents(self) -> Iterator[tuple[str, Any]]:
         """Yield the name for messages and the content of each file of data."""
@@ -205,7 +232,7 @@ class ImportContext(ImportOptions):
             return None
         content = json.loads(description)
         self.add_attrs(content["attrs"])
-        self.is_export = self.takes_text = True
+        self.is_export = True
         self.allows_jumps |= content.get("jumps") == "allow"
         self.absent_roles = [role for role in ROLES if role in content.get("absent_roles", ())]
         self.ragged_groups = content.get("ragged", [])
@@ -219,34 +246,36 @@ class ImportContext(ImportOptions):
     ) -> SegmentColumns:
         """Return the arrays of a tree that can be stored, under their new names, and record the others.
 
-        `renames` holds the new paths that the format prescribes. The empty path leaves an array out. Raise
-        `FormatError` if two arrays would get one name, or if one with a standard name cannot be stored.
+        `renames` holds the new paths that the format prescribes. The empty path leaves an array out.
         """
-        arrays = self._find_arrays(tree)
-        columns = SegmentColumns()
-        for path, ours in names.rename_paths(arrays, self.chosen_names, renames or {}).items():
+        return self.name_leaves(flatten_tree(tree), self.layout, renames or {})[0]
+
+    def name_leaves(
+        self, leaves: dict[Path, Any], layout: Layout, renames: Mapping[Path, Path]
+    ) -> tuple[SegmentColumns, dict[Path, str]]:
+        """Do as `name_columns` does, and also return what the source calls each column."""
+        arrays = self._find_arrays(leaves)
+        columns, their_names = SegmentColumns(), dict[Path, str]()
+        for path, ours in names.rename_paths(arrays, layout.map, renames).items():
             theirs = "/".join(path)
             if not ours:
                 self.skipped.setdefault(theirs, "left out")
                 continue
-            value = self._as_column(arrays[path], theirs, ours)
+            value = self._as_column(arrays[path], theirs, ours, layout)
             if ours in columns:
-                raise FormatError(f"{theirs} and another array would both be {'/'.join(ours)}; see --map")
+                cause = f"{their_names[ours]} and {theirs} would both be {'/'.join(ours)}"
+                raise RefusalError(cause, leaving_out(theirs), leaving_out(their_names[ours]))
+            reason = value.reason if isinstance(value, NotAColumn) else "not numbers"
             if field_of(value) or (is_numeric(value) and all(value.shape[1:])):
-                columns[ours] = value
-                if theirs != names.LACKS_SUCCESSOR:
-                    self.mapping[theirs] = "/".join(ours)
-            elif len(ours) == 1 and ours[0] in names.CORE:
-                reason = value.explain() if isinstance(value, NotAColumn) else "not numbers"
-                raise FormatError(f"{theirs} cannot be stored: {reason}. To leave it out: --map {theirs}=")
+                columns[ours], their_names[ours], self.mapping[theirs] = value, theirs, "/".join(ours)
+            elif len(ours) == 1 and (ours[0] in names.CORE or self.layout.map.get(theirs)):
+                raise RefusalError(f"{theirs} cannot be stored: {reason}", leaving_out(theirs))
             else:
-                reason = value.reason if isinstance(value, NotAColumn) else "not numbers"
                 self.skipped.setdefault(theirs, reason)
-        return columns
+        return columns, their_names
 
-    def _find_arrays(self, tree: Mapping[Any, Any]) -> dict[Path, Any]:
-        """Return the leaves of a tree except single values. A single `fps` is added to the attrs."""
-        leaves = flatten_tree(tree)
+    def _find_arrays(self, leaves: dict[Path, Any]) -> dict[Path, Any]:
+        """Return the leaves except single values. A single `fps` is added to the attrs."""
         for name in self.ragged_groups:
             if (name,) not in leaves:
                 self._join_ragged_group(leaves, name)
@@ -257,8 +286,15 @@ class ImportContext(ImportOptions):
                 arrays[path] = value
             elif path == (RATE,) and isinstance(value, Real) and 0 < float(value) < np.inf:
                 self.add_attrs({RATE: np.asarray(value).item()})
+            elif self.layout.map.get(name := "/".join(path)):
+                raise IdleOptionError(
+                    f"{name} in {self.source.name} is a single value, so --map {name}=... has no effect",
+                    Remedy("Without that", map={name: None}),
+                    Remedy("If it is the number of rows that are written", map={name: None}, rows=name),
+                    Remedy("If it is the oldest row of a full ring", map={name: None}, oldest=name),
+                )
             else:
-                self.skipped.setdefault("/".join(path), "a single value")
+                self.skipped.setdefault(name, "a single value")
         return arrays
 
     def _join_ragged_group(self, leaves: dict[Path, Any], name: str) -> None:
@@ -269,34 +305,27 @@ class ImportContext(ImportOptions):
         lengths = leaves.pop(tuple(f"{name}{joint}lengths".split("/")))
         leaves[group] = as_ragged(values, lengths, is_utf8=name in self.utf8_groups)
 
-    def _as_column(self, value: Any, theirs: str, ours: Path) -> Any:
-        """Turn text or image files into a column that can be stored. Return anything else as it is.
-
-        Raise `FormatError` for an array that lacks chunks, unless the user has named it or has given `rows`.
-        """
-        if isinstance(value, IncompleteColumn) and not (self.rows or theirs in self.chosen_names):
-            raise FormatError(
-                f"{theirs} in {self.source.name} {value.what_is_missing}. If the copy is incomplete, fetch "
-                f"it again. If those are its values, pass --map {theirs}={'/'.join(ours)}; and if only the "
-                "first rows were written, --rows"
+    def _as_column(self, value: Any, theirs: str, ours: Path, layout: Layout) -> Any:
+        """Turn text or image files into a column that can be stored. Return anything else as it is."""
+        is_named = theirs in self.layout.map
+        if isinstance(value, IncompleteColumn) and not (self.layout.rows or is_named):
+            raise RefusalError(
+                f"{theirs} in {self.source.name} {value.what_is_missing}; is the copy incomplete?",
+                Remedy("If those are its values", map={theirs: "/".join(ours)}),
             )
-        if self.takes_text:
-            text = value.text if isinstance(value, NotAColumn) else as_text(value)
-            value = value if text is None else text
-        return as_images(value, self.codec)
-
-
-def as_mapping(node: Any) -> Mapping[Any, Any]:
-    """Return a node's children: a mapping's items, or a pickled object's attributes. A leaf has none."""
-    if isinstance(node, PickledObject):
-        return node.attributes
-    return node if isinstance(node, Mapping) else {}
+        if isinstance(value, NotAColumn) and value.nullable and (is_named or ours[0] in names.CORE):
+            value = value.nullable
+        is_bgr = [name for name in layout.bgr if f"{theirs}/".startswith(f"{name}/")]
+        value = as_text(as_images(value, None if is_bgr else layout.codec))
+        if is_bgr and is_numeric(value) and value.shape[-1:] == (3,):
+            self.used |= {f"--bgr {name}" for name in is_bgr}
+            return LazyColumn(value.shape, value.dtype, lambda start, stop: value[start:stop][..., ::-1])
+        return value
 
 
 def keys_by_role(node: Any) -> dict[str, str]:
     """Map standard names to the top-level keys of a tree that spell them, as in `{"actions": "acts"}`."""
-    keys = [key for key in as_mapping(node) if isinstance(key, str)]
-    return {role: key for key in keys for role in names.standard_names([key]).values()}
+    return {role: key for key in as_mapping(node) if isinstance(key, str) and (role := names.role_of(key))}
 
 
 def roles_in(node: Any) -> set[str]:

@@ -1,13 +1,12 @@
 """Finding the standard names of a source's arrays, from the names that people use."""
 
+import re
 from collections.abc import Collection, Mapping
-from typing import Any
-
-import numpy as np
+from functools import lru_cache
 
 from mmreplay._schema.spellings import SPELLINGS, SUCCESSOR_PATTERNS, is_spelled, normalize_name
 from mmreplay._util.trees import Path
-from mmreplay.errors import FormatError
+from mmreplay.formats._refusals import RefusalError, Remedy
 
 MARKS = ("done", "not_done", "episode_starts", "episode_ends")
 """These arrays say where episodes end. An import turns them into the two flags, and does not store them."""
@@ -19,30 +18,24 @@ CORE = ("obs", "actions", "rewards", "next_obs", *FLAGS)
 """All standard names. Such an array is never left out silently: if it does not fit, the import fails."""
 CORE_BUT_OBS = CORE[1:]
 """These have exactly one row a step, while `obs` may have one more."""
-LACKS_SUCCESSOR = "\0"
-"""The name of a mask of the rows in which `next_obs` is only a stand-in. No source's array has this name."""
+GAPS = "\0gaps"
+"""The group of the columns that mark the empty cells of others, by their row numbers. It is not stored."""
 
 # The paths of the columns that are used most.
 TERMINALS, TRUNCATIONS, REWARDS = ("terminals",), ("truncations",), ("rewards",)
-LACKS_NEXT_OBS = (LACKS_SUCCESSOR,)
-
-# These spellings are as `normalize_name` gives them. A *cursor* is the row that a ring would write next.
-CURSORS = "ptr pos position idx index cursor top ctr pointer insertindex nextidx".split()  # noqa: SIM905
-_EPISODE_NUMBERS = "episodeindex episodeid episodeidx episode trajid trajectoryid epid epsid".split()  # noqa: SIM905
-_ENV_NUMBERS = ("env", "envid", "envidx", "envindex", "environmentid")
-_LAST_OBSERVATIONS = [word + obs for word in ("last", "final", "terminal") for obs in ("obs", "observation")]
+LACKS_NEXT_OBS = ("\0lacks",)  # This is a mask of the rows in which `next_obs` is only a stand-in.
 
 
-def is_episode_number(path: Path) -> bool:
-    return len(path) == 1 and is_spelled(path[0], _EPISODE_NUMBERS)
+EPISODE_NUMBERS: tuple[str, ...] = ("episode", "episodeno")
+EPISODE_NUMBERS += ("episodeid", "episodeidx", "episodeindex", "episodenum", "episodenumber")
+EPISODE_NUMBERS += ("epid", "epidx", "epsid", "trajid", "trajidx", "trajectoryid")
+EPISODE_WORD = r"(?:ep|episode|traj|trajectory|demo|rollout|game)"
+EPISODE_FILE = re.compile(rf"(?<![a-z]){EPISODE_WORD}[_-]?\d+[^/]*$", re.IGNORECASE)  # Such as "ep_3.npz".
 
 
-def is_env_number(path: Path) -> bool:
-    return len(path) == 1 and normalize_name(path[0]) in _ENV_NUMBERS
-
-
-def is_last_observation(path: Path) -> bool:
-    return len(path) == 1 and is_spelled(path[0], _LAST_OBSERVATIONS)
+def numbers_episodes(name: str) -> bool:
+    """Return whether a name says that the array holds each row's episode number."""
+    return is_spelled(name, EPISODE_NUMBERS)
 
 
 def next_path(path: Path) -> Path:
@@ -53,7 +46,7 @@ def next_path(path: Path) -> Path:
 def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[str, str]:
     """Map each name that is a known spelling to its standard name, as in `{"acts": "actions"}`.
 
-    The standard names in `taken` are not given out. Raise `FormatError` if two names fit one equally well.
+    The standard names in `taken` are not given out. Refuse two names that fit one equally well.
     """
     found: dict[str, str] = {}
 
@@ -63,9 +56,8 @@ def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[
             return
         name, *rivals = [name for name in names if is_spelled(name, present[0])]
         if rivals:
-            raise FormatError(
-                f"both {name!r} and {rivals[0]!r} could be {role}; say which, with --map {name}={role}"
-            )
+            remedies = (Remedy(f"If {each} is {role}", map={each: role}) for each in (name, *rivals))
+            raise RefusalError(f"both {name!r} and {rivals[0]!r} could be {role}", *remedies)
         found[name] = role
 
     for role, ranks in SPELLINGS.items():
@@ -78,6 +70,12 @@ def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[
     if any(normalize_name(name) == "donesfloat" for name in found):
         assign("not_done", [["mask"]])  # As in jaxrl.
     return found
+
+
+@lru_cache(4096)
+def role_of(name: str) -> str | None:
+    """Return the standard name that a name spells by itself, or None if it spells none."""
+    return standard_names([name]).get(name)
 
 
 def _present_ranks(names: Collection[str], ranks: list[list[str]]) -> list[list[str]]:
@@ -99,7 +97,9 @@ def rename_paths(
     renamed |= _apply_rules(rest, format_renames, _core_names_in(renamed.values()))
     rest = [path for path in paths if path not in renamed]
     taken = _core_names_in(renamed.values())
-    standard = standard_names(dict.fromkeys(path[0] for path in rest), taken)
+    # The spelling of the array that was taken for `obs` decides which one may be `next_obs`.
+    obs_names = [old[0] for old, new in renamed.items() if new[:1] == ("obs",) and old[1:] == new[1:]]
+    standard = standard_names(dict.fromkeys([*obs_names, *(path[0] for path in rest)]), taken)
     for name, *inner in rest:
         # An array cannot keep a name that another has been given, nor "ids", which is a key of every batch.
         fallback = f"source_{name}" if name == "ids" or name in taken else name
@@ -124,9 +124,3 @@ def _apply_rules(paths: Collection[Path], rules: Mapping[Path, Path], taken: set
                 renamed[path] = new + path[size:] if new else ()
                 break
     return renamed
-
-
-def find_stated_number(tree: Mapping[Any, Any], spellings: Collection[str], most: int) -> int | None:
-    """Return the first integer from 0 to `most` that the tree's top level has under one of the spellings."""
-    values = [tree[key] for key in tree if isinstance(key, str) and normalize_name(key) in spellings]
-    return next((int(v) for v in values if isinstance(v, (int, np.integer)) and 0 <= v <= most), None)

@@ -4,9 +4,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import NotAColumn, is_numeric, stack_columns, stack_values
+from mmreplay.formats._containers.columns import (
+    NotAColumn,
+    find_stray_text,
+    is_numeric,
+    is_text,
+    stack_columns,
+)
+from mmreplay.formats._containers.values import stack_values
 from mmreplay.formats._reading import names
+from mmreplay.formats._refusals import RefusalError, Remedy
 
 # This splits a heading into its stem and its last number, as in "obs_0", "obs[12]", "obs.3", "a1" or "s'2".
 _NUMBERED = re.compile(r"(.*?[^\W_]'?)\]?[ _./\[-]*(?<!\d)(\d{1,6})\]?\s*", re.DOTALL)
@@ -21,12 +28,11 @@ _Group = list[tuple[int, str]]
 def join_numbered_columns(table: dict[str, Any], chosen: Mapping[str, str], where: str) -> None:
     """Replace each group of numbered columns in the table by one column, under their stem.
 
-    Nothing is joined unless some group has a standard name, or one that the user has `chosen`. Raise
-    `FormatError` if such a group cannot be joined. A column that only numbers the rows is marked as left out.
+    Nothing is joined unless some group has a standard name, or one that the user has `chosen`. Refuse
+    such a group if it cannot be joined. A column that only numbers the rows is marked as left out.
     """
     indices = [name for name in table if _INDEX.fullmatch(name) and name not in chosen]
-    # "column0" numbers the rows only if there is no "column1". Otherwise the table just lacks headings.
-    if len(indices) == 1 and not any(re.fullmatch(r"column0*1", name) for name in table):
+    if len(indices) == 1:
         table[indices[0]] = NotAColumn("it numbers the rows")
     for axis in range(_MOST_AXES):  # Each round joins the last number: obs_0_0 becomes obs_0, and then obs.
         groups = _find_groups(table, chosen)
@@ -43,9 +49,11 @@ def join_numbered_columns(table: dict[str, Any], chosen: Mapping[str, str], wher
                     del table[name]
                 table[stem] = stack_columns(columns)
             elif stem in needed:
-                raise FormatError(
+                cause = (
                     f"the columns {group[0][1]} to {group[-1][1]} in {where} make no field {stem}: {fault}"
                 )
+                apart = {name: f"{stem}/{number}" for number, name in group}
+                raise RefusalError(cause, Remedy("To keep each as a field of its own", map=apart))
 
 
 def _find_groups(table: dict[str, Any], chosen: Mapping[str, str]) -> dict[str, _Group]:
@@ -53,7 +61,7 @@ def _find_groups(table: dict[str, Any], chosen: Mapping[str, str]) -> dict[str, 
     groups: dict[str, _Group] = {}
     for name in table:
         match = _NUMBERED.fullmatch(name)
-        if match and name not in chosen and not _INDEX.fullmatch(name):
+        if match and not any(name in entry.split(",") for entry in chosen) and not _INDEX.fullmatch(name):
             groups.setdefault(match[1], []).append((int(match[2]), name))
     return {
         stem: sorted(group)
@@ -69,8 +77,8 @@ def _find_fault(group: _Group, columns: list[Any]) -> str | None:
     are_consecutive = numbers == list(range(first, first + len(group)))
     for (_, name), column in zip(group, columns, strict=True):
         if not is_numeric(column):
-            reason = column.explain() if isinstance(column, NotAColumn) else "not all is numbers"
-            return f"in {name}, {reason}"
+            reason = find_stray_text(column) if is_text(column) else getattr(column, "reason", None)
+            return f"in {name}, {reason or 'not all is numbers'}"
         if not are_consecutive:
             return f"their numbers are {str(numbers[:30])[1:-1]}, with one missing or twice"
         if column.shape != columns[0].shape:

@@ -1,8 +1,4 @@
-"""What a segment's observations say about which row follows which, and about where the resets are.
-
-With `next_obs`, rows are compared exactly. Without it, only the distance between observations can show a
-reset.
-"""
+"""What a segment's observations say about which row follows which, and about where the resets are."""
 
 import math
 from collections.abc import Iterable
@@ -11,23 +7,19 @@ from functools import lru_cache
 import numpy as np
 
 from mmreplay._schema.jumps import differing_rows
-from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
+from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.classes import lazy_property
-from mmreplay.formats._containers.columns import DataColumn, iter_blocks, row_bytes
+from mmreplay.formats._containers.columns import DataColumn, block_rows, iter_blocks, row_bytes
 from mmreplay.formats._reading import names
-from mmreplay.formats._reading.context import ImportContext
 from mmreplay.formats._reading.segment_columns import SegmentColumns
 
 DISTINCT_SHARE = 0.9  # Observations "hardly ever recur" if at least this share of them is distinct.
-# A block of text, ragged values or image files has at most this many rows, since their size is not known.
-_MOST_OBJECT_ROWS = 128
 _SAMPLE_ROWS = 100
 _MOST_DISCRETE_ELEMENTS = 32
 # A *move* is the distance between two consecutive observations. It is a *leap* if it is over this many times
 # the 90th percentile of the moves.
 LEAP_FACTOR = 20
 _LEAST_MOVES = 50  # With fewer moves, it is not known how far a usual one goes.
-_RESET_FACTOR = 5  # Beside a flag, a move of this many times the usual one is evidence enough of a reset.
 _MOST_VECTOR_BYTES = 4096
 
 
@@ -55,7 +47,7 @@ class ObservationIndex:
         matches = np.ones(self.count, bool)
         for obs, next_obs in self.pairs:
             first_row = np.array(obs[:1])
-            for start, stop in self._blocks():
+            for start, stop in _blocks(obs, self.count):
                 following = np.asarray(obs[start : stop + 1])[1:]
                 if stop == self.count:
                     following = np.concatenate([following, first_row])
@@ -65,12 +57,12 @@ class ObservationIndex:
     @lazy_property
     def obs_hashes(self) -> Array:
         """The hash of each row's `obs`."""
-        return self.hash_rows(self.obs_columns)
+        return hash_rows(self.obs_columns, self.count)
 
     @lazy_property
     def next_obs_hashes(self) -> Array:
         """The hash of each row's `next_obs`, which equals that of an equal `obs`."""
-        return self.hash_rows([next_obs for _, next_obs in self.pairs])
+        return hash_rows([next_obs for _, next_obs in self.pairs], self.count)
 
     @lazy_property
     def is_distinct(self) -> bool:
@@ -89,26 +81,39 @@ class ObservationIndex:
     def is_discrete(self) -> bool:
         """Whether an observation is a few whole numbers, so that two may be equal by chance."""
         for obs in self.obs_columns:
-            if obs.dtype.hasobject or math.prod(obs.shape[1:]) > _MOST_DISCRETE_ELEMENTS:
+            if math.prod(obs.shape[1:]) > _MOST_DISCRETE_ELEMENTS or not _is_short(obs):
                 return False
         samples = (np.asarray(obs[:_SAMPLE_ROWS]) for obs in self.obs_columns if obs.dtype.kind in "fc")
         return all((sample == np.round(sample)).all() for sample in samples)
 
-    def hash_rows(self, columns: Iterable[DataColumn]) -> Array:
-        """Return a hash of each row's values in those columns. A row of zeros has the hash 0."""
-        hashes = np.zeros(self.count, np.uint64)
-        for number, column in enumerate(columns):
-            for start, stop in self._blocks():
-                words = _as_words(np.asarray(column[start:stop]))
-                factors = _hash_factors(number, words.shape[1])
-                hashes[start:stop] += np.einsum("ij,j->i", words, factors, dtype=np.uint64)
-        return hashes
+    @lazy_property
+    def moves(self) -> Array | None:
+        """The distance from each row's `obs` to the next row's. It is None unless `obs` has a few floats."""
+        vectors = list(filter(is_float_vector, self.obs_columns))
+        return np.sqrt(sum(map(_squared_moves, vectors))) if vectors and self.count > 1 else None
 
-    def _blocks(self) -> list[tuple[int, int]]:
-        rows = max(BLOCK_BYTES // 2 // sum(map(row_bytes, self.obs_columns)), 1)
-        if any(obs.dtype.hasobject for obs in self.obs_columns):
-            rows = min(rows, _MOST_OBJECT_ROWS)
-        return [(start, min(start + rows, self.count)) for start in range(0, self.count, rows)]
+
+def hash_rows(columns: Iterable[DataColumn], count: int) -> Array:
+    """Return a hash of each of the first rows' values in those columns. A row of zeros has the hash 0."""
+    hashes = np.zeros(count, np.uint64)
+    for number, column in enumerate(columns):
+        for start, stop in _blocks(column, count):
+            words = _as_words(np.asarray(column[start:stop]))
+            factors = _hash_factors(number, words.shape[1])
+            hashes[start:stop] += np.einsum("ij,j->i", words, factors, dtype=np.uint64)
+    return hashes
+
+
+def _blocks(column: DataColumn, count: int) -> list[tuple[int, int]]:
+    rows = max(block_rows(column) // 2, 1)
+    return [(start, min(start + rows, count)) for start in range(0, count, rows)]
+
+
+def _is_short(obs: DataColumn) -> bool:
+    """Return whether an observation is numbers, or text that is as short as the name of a state."""
+    return not obs.dtype.hasobject or all(
+        isinstance(text, str) and len(text) < 100 for text in obs[:_SAMPLE_ROWS]
+    )
 
 
 def distinct_share(hashes: Array) -> float:
@@ -149,31 +154,6 @@ def is_float_vector(obs: DataColumn) -> bool:
     return obs.dtype.kind == "f" and row_bytes(obs) <= _MOST_VECTOR_BYTES
 
 
-def align_flags(
-    context: ImportContext, columns: SegmentColumns, terminals: Mask, truncations: Mask
-) -> tuple[Mask, Mask]:
-    """Return the terminals and the truncations, corrected if most lie one row before or after a reset.
-
-    If `next_obs` is to be derived, also count the leaps that remain inside episodes, for a note.
-    """
-    may_move = not any(map(context.has_chosen, names.FLAGS))
-    if not (context.derive_next_obs or (may_move and (terminals | truncations).sum() > 1)):
-        return terminals, truncations
-    vectors = list(filter(is_float_vector, columns.select("obs").values()))
-    if not vectors or len(terminals) < 2:
-        return terminals, truncations
-    moves = np.sqrt(sum(map(_squared_moves, vectors)))
-    if may_move:
-        terminals, truncations = _move_to_resets(context, moves, terminals, truncations)
-    if context.derive_next_obs:
-        context.add_counted_note(
-            f"in {{}} steps, the derived next_obs is over {LEAP_FACTOR} times as far from obs as is usual; "
-            "if the environment was reset there, name a flag with --map NAME=done",
-            are_leaps(moves[~(terminals | truncations)[:-1]]).sum(),
-        )
-    return terminals, truncations
-
-
 def _squared_moves(obs: DataColumn) -> Array:
     """Return the squared distance from each row but the last to the following one."""
     squares, last_row = [], None
@@ -185,41 +165,47 @@ def _squared_moves(obs: DataColumn) -> Array:
     return np.concatenate(squares)
 
 
-def _move_to_resets(
-    context: ImportContext, moves: Array, terminals: Mask, truncations: Mask
-) -> tuple[Mask, Mask]:
-    """Return the terminals and the truncations, each moved by one row if the `moves` show resets there."""
-    given = {"terminals": terminals, "truncations": truncations}
-    aligned = {name: mask.copy() for name, mask in given.items()}
-    for name, mask in given.items():
-        offset, rows = _find_offset(moves, mask, terminals | truncations)
-        if not offset:
-            continue
-        if name == "terminals" and offset > 0:
-            # The row after a terminal step may hold the last observation, as with Gymnasium's autoreset.
-            aligned["truncations"][rows + offset] = True
-            outcome = "the following row is marked as truncated"
-        else:
-            aligned[name][rows] = False
-            aligned[name][rows + offset] = True
-            outcome = "they are moved"
-        theirs = context.their_name(name if name in context.mapping.values() else "done")
-        context.add_counted_note(
-            f"{{}} {name} lie one row {'after' if offset < 0 else 'before'} a reset, as the observations "
-            f"show, so {outcome}; --map {theirs}={context.mapping.get(theirs, name)} takes them as they are",
-            len(rows),
-        )
-    return aligned["terminals"], aligned["truncations"]
+# Finding the order by `next_obs`
 
 
-def _find_offset(moves: Array, flags: Mask, ends: Mask) -> tuple[int, Ids]:
-    """Return how many rows after most of the flags the reset comes (-1, 0 or 1), and the rows to correct."""
-    rows = np.flatnonzero(flags[1:-2]) + 1
-    usual = np.quantile(moves, 0.75) if len(rows) > 1 else 0
-    if usual:
-        least_reset = _RESET_FACTOR * np.maximum(moves[rows], usual)
-        for offset in (-1, 1):
-            is_unflagged = ~ends[rows + offset]
-            if ((moves[rows + offset] > least_reset) & is_unflagged).mean() > 0.5:
-                return offset, rows[(moves[rows + offset] > moves[rows]) & is_unflagged]
-    return 0, rows
+def relink_runs(
+    obs: Array, next_obs: Array, linked: Mask, loose: Mask, may_follow: Mask, is_discrete: bool
+) -> Ids | None:
+    """Return a new order of the rows in which runs that lead to each other are joined, or None for no change.
+
+    Args:
+        obs, next_obs: The hashes of the rows.
+        linked: The rows that lead to the following row. Each other row is the last of a *run*.
+        loose: The last rows of runs that end no episode. Such a *tail* is joined to the *head* of another
+            run if its `next_obs` is that row's `obs`, and no other row's.
+        may_follow: The rows that are not marked as the first of an episode.
+        is_discrete: Whether observations may be equal by chance. If so, half the tails must find a head.
+    """
+    count = len(obs)
+    tails, by_hash = np.flatnonzero(loose), np.argsort(obs, kind="stable")
+    low, high = (obs[by_hash].searchsorted(next_obs[tails], side) for side in ("left", "right"))
+    has_one_match = high - low == 1
+    tails, heads = tails[has_one_match], by_hash[low[has_one_match]]
+    is_head = np.append(True, ~linked[:-1])
+    has_one_tail = np.bincount(heads, minlength=1)[heads] == 1
+    fits = (is_head & may_follow)[heads] & (heads != tails) & has_one_tail
+    tails, heads = tails[fits], heads[fits]
+    if not len(tails) or (is_discrete and len(tails) < loose.sum() / 2):
+        return None
+    if tails.tolist() == [count - 1] and heads.tolist() == [0] and loose.sum() == 2:
+        # It is a ring, and the other loose row is its newest.
+        return np.roll(np.arange(count), -1 - int(loose.argmax()))
+    starts, run_of_row = np.flatnonzero(is_head), np.cumsum(is_head) - 1
+    next_run = np.full(len(starts), -1)
+    next_run[run_of_row[tails]] = run_of_row[heads]
+    runs, successors = [], next_run.tolist()
+    for run in np.setdiff1d(np.arange(len(starts)), next_run).tolist():  # Those that no run leads to.
+        while run >= 0:
+            runs.append(run)
+            run = successors[run]
+    if len(runs) < len(starts):
+        return None  # Some lead in a circle.
+    lengths = np.diff(starts, append=count)[runs]
+    new_starts = np.cumsum(lengths) - lengths
+    order: Ids = np.repeat(starts[runs] - new_starts, lengths) + np.arange(count)
+    return order

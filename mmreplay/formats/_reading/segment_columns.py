@@ -6,12 +6,21 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from mmreplay._schema.spellings import is_spelled
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import Path
-from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import DataColumn, LazyColumn, iter_blocks, row_bytes, take_rows
+from mmreplay.formats._containers.columns import (
+    DataColumn,
+    LazyColumn,
+    is_text,
+    iter_blocks,
+    row_bytes,
+    take_rows,
+)
+from mmreplay.formats._containers.values import describe_value
 from mmreplay.formats._reading import names
-from mmreplay.formats._reading.names import REWARDS, TERMINALS, TRUNCATIONS
+from mmreplay.formats._reading.names import GAPS, REWARDS, TERMINALS, TRUNCATIONS
+from mmreplay.formats._refusals import RefusalError, Remedy
 
 
 class SegmentColumns(dict[Path, DataColumn]):
@@ -41,6 +50,10 @@ class SegmentColumns(dict[Path, DataColumn]):
         """Return the columns that have none of those names."""
         return SegmentColumns({path: column for path, column in self.items() if path[0] not in unwanted})
 
+    def named(self, spellings: Collection[str]) -> list[Path]:
+        """Return the top-level columns that have one of those spellings, and one value a row."""
+        return [p for p, c in self.items() if len(p) == 1 and is_spelled(p[0], spellings) and not is_wide(c)]
+
     def with_length(self, length: int) -> "SegmentColumns":
         """Return the columns that have exactly that many rows."""
         return SegmentColumns({path: column for path, column in self.items() if column.shape[0] == length})
@@ -56,32 +69,27 @@ class SegmentColumns(dict[Path, DataColumn]):
     def count_steps(self, where: str) -> int:
         """Return the number of steps, which is the length of the first standard array in the list below.
 
-        Without any of those, return the most common length. Raise `FormatError` if there are no columns.
+        Without any of those, return the most common length. Refuse a segment that has no columns.
         """
         for name in ("actions", "rewards", "terminals", "done", "obs"):
             for column in self.select(name).values():
                 return column.shape[0]
         if not self:
-            raise FormatError(f"{where} holds no arrays of steps")
+            raise RefusalError(f"{where} holds no arrays of steps")
         return Counter(column.shape[0] for column in self.values()).most_common(1)[0][0]
 
-    def length_error(self, where: str) -> FormatError:
-        """Return the error for arrays with standard names whose lengths do not fit together."""
-        lengths = {path[0]: column.shape[0] for path, column in self.select(*names.CORE).items()}
-        listed = ", ".join(f"{name} {length}" for name, length in lengths.items())
-        return FormatError(f"the arrays in {where} differ in length ({listed}); see --rows and --map")
+    def find_gaps(self, name: str) -> Mask:
+        """Return the rows in which a column of that name has an empty cell. All must have one length."""
+        gaps = [column[:] > 0 for path, column in self.items() if path[:2] == (GAPS, name)]
+        return np.asarray(np.any([np.zeros(min(self.lengths), bool), *gaps], axis=0))
 
-    def read_masks(self, wanted: Collection[str], where: str | None = None) -> dict[str, Mask]:
-        """Read those of the wanted flags and marks that are among the columns, and return them by name."""
-        suffix = "" if where is None else f" in {where}"
-        return {name: read_flags(self[name,], name + suffix) for name in wanted if (name,) in self}
-
-    def episode_numbers(self) -> Array | None:
-        """Read the first column that gives each row's episode a number, or return None if there is none."""
-        for path, column in self.items():
-            if names.is_episode_number(path) and not is_wide(column) and not column.dtype.hasobject:
-                return np.ravel(column[:])
-        return None
+    def find_written(self) -> Mask:
+        """Return the rows that are not all zeros or NaN. All columns must have one length."""
+        written = np.zeros(min(self.lengths), bool)
+        for column in self.values():
+            for first, block in iter_blocks(column):
+                written[first : first + len(block)] |= is_written(block).any(axis=1)
+        return written
 
     def sum_rewards(self, rows: Mask | None = None) -> float:
         """Return the sum of the rewards in those rows, or in all. It is 0 if no rewards are numbers."""
@@ -149,8 +157,15 @@ def is_wide(column: DataColumn) -> bool:
     return math.prod(column.shape[1:]) > 1
 
 
+def is_binary(values: Array) -> bool:
+    """Return whether an array of numbers has only zeros and ones."""
+    return bool(np.isin(values, (0, 1)).all())
+
+
 def is_written(values: Array) -> Array:
-    """Return which elements are neither zero nor NaN."""
+    """Return which elements are neither zero, NaN nor empty."""
+    if values.dtype.hasobject:
+        return np.array([len(value) > 0 for value in values.flat]).reshape(values.shape)
     return np.asarray((values != 0) & (values == values))
 
 
@@ -159,18 +174,22 @@ def in_next_row(mask: Mask) -> Mask:
     return np.append(mask[1:], False)
 
 
-def read_flags(column: DataColumn, name: str) -> Mask:
-    """Read a column of zeros and ones as a mask. For any other, raise a `FormatError` that shows `name`."""
-    if is_wide(column):
-        raise FormatError(
-            f"{name} has shape {column.shape}, not one flag a step; see --second-axis and --map"
-        )
+def number_runs(is_last: Mask) -> Ids:
+    """Return the number of each row's run, such as its episode or stream, given the runs' last rows."""
+    numbers: Ids = np.cumsum(is_last) - is_last
+    return numbers
+
+
+def read_flags(column: DataColumn, name: str, where: str = "the source") -> Mask:
+    """Read a column of zeros and ones as a mask, and refuse any other. `name` is the source's for it."""
+    as_field = Remedy(f"If {name} is no flag", map={name: f"source_{name}".replace("/", "_")})
+    if is_wide(column) or (column.dtype.hasobject and not is_text(column)):
+        raise RefusalError(f"{name} in {where} has lists in its rows, not one flag a step", as_field)
     mask = np.zeros(column.shape[0], bool)
     for first, block in iter_blocks(column):
-        if block.dtype != bool and ((block != 0) & (block != 1)).any():
-            raise FormatError(
-                f"{name} holds values other than 0 and 1; if it is no flag, rename it with --map"
-            )
+        if block.dtype != bool and (odd := (block != 0) & (block != 1)).any():
+            row, value = first + odd.argmax() + 1, describe_value(block[odd.argmax(), 0])
+            raise RefusalError(f"{name} in {where} holds {value} in row {row}, not 0 or 1", as_field)
         mask[first : first + len(block)] = block[:, 0]
     return mask
 
@@ -182,4 +201,6 @@ def ring_order(oldest: int, size: int) -> Ids:
 
 def mark_last_rows(stops: Ids, count: int) -> Mask:
     """Return a mask of `count` rows, in which the row before each of the `stops` is set."""
-    return np.isin(np.arange(1, count + 1), stops)
+    mask = np.zeros(count, bool)
+    mask[stops[(stops > 0) & (stops <= count)].astype(np.int64) - 1] = True
+    return mask
