@@ -188,3 +188,29 @@ def test_a_list_of_steps_from_several_environments(tmp_path):
     episodes = random_episodes(np.random.default_rng(0), (6,) * 4)
     rounds = zip(*(array.swapaxes(0, 1) for array in joined(episodes, np.stack).values()), strict=True)
     assert_episodes(written(tmp_path, "pkl", list(rounds)), episodes)
+
+
+def test_lists_of_lists_of_short_episodes(tmp_path, path):
+    hand = [{"obs": 1.5, "action": 0, "reward": 0}, {"obs": 2.5, "action": 1, "reward": 1}]
+    assert (
+        import_data(written(tmp_path, "pkl", [[hand] * 4] * 3), path).layout["key"] == "{episode}/{episode}"
+    )
+    assert stored(path)[1] == [2] * 12
+
+
+def test_a_counter_that_begins_again_within_one_episode_number(tmp_path, path):
+    arrays = {"obs": np.arange(10.0), "action": np.ones(10), "episode": np.arange(10) // 7}
+    import_data(saved(tmp_path, arrays | {"step": np.array([1, 2, 3, 1, 2, 3, 4, 1, 2, 3])}), path)
+    assert stored(path)[1] == [3, 4, 3]
+
+
+def test_exact_repeats_without_flags_are_counted(tmp_path, path):
+    rows = np.minimum(np.arange(20), 4)
+    done = import_data(saved(tmp_path, {"obs": FLAT["obs"][rows], "actions": FLAT["actions"][rows]}), path)
+    assert any(note.startswith("15 rows repeat") for note in done.notes)
+
+
+def test_columns_with_other_names_are_not_read_by_their_order(tmp_path, path):
+    assert not advice(
+        written(tmp_path, "csv", [{"log": f"a{n}", "type": "x", "size": n} for n in range(9)]), path
+    )

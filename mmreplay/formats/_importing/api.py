@@ -64,8 +64,8 @@ def import_data(
 
     Pickles, JSON documents and PyTorch's files from before version 1.6 are read into memory whole, and RLDS
     one record at a time. Everything else is streamed. That takes about 10 bytes of memory a step, or 80 if
-    the rows must be reordered. Reordered rows, text tables, large tensors, Fortran-ordered arrays and sources on
-    a web server are copied to the temporary directory, which you can choose with `TMPDIR`.
+    the rows must be reordered. Reordered rows, text tables, large tensors, Fortran-ordered arrays and sources
+    on a web server are copied to the temporary directory, which you can choose with `TMPDIR`.
 
     A source on a web server is read without listing its folders. So if it is a Zarr store without
     consolidated metadata, only the arrays with usual names and those in `map` are found. A URL's query string

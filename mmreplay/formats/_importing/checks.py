@@ -6,7 +6,7 @@ from mmreplay.formats._proposing.episodes import MOST_JUMPS
 from mmreplay.formats._proposing.flags import doubted_flags
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.observations import LEAP_FACTOR, are_leaps
+from mmreplay.formats._reading.observations import LEAP_FACTOR, are_leaps, hash_rows
 from mmreplay.formats._reading.ordering import RowOrder
 from mmreplay.formats._refusals import IdleOptionError, RefusalError, Remedy
 
@@ -34,6 +34,7 @@ def check_order(order: RowOrder) -> None:
         context.doubt("that done means terminated, and never a time limit")
     if segment.holds == "file" and not order.ends.any() and not order.flags:
         context.doubt("where episodes end: nothing marks that, so the steps are one unfinished episode")
+        _count_repeats(order)
     if order.has_own_next_obs:
         _count_jumps(order)
     elif segment.holds:
@@ -42,6 +43,14 @@ def check_order(order: RowOrder) -> None:
     if may_hide_leaps and not order.index.pairs and not order.is_reordered and order.index.moves is not None:
         note = f"in {{}} steps, obs moves over {LEAP_FACTOR} times as far as is usual; are those resets?"
         context.add_counted_note(note, are_leaps(order.index.moves[~order.ends[:-1]]).sum())
+
+
+def _count_repeats(order: RowOrder) -> None:
+    """Tell the user of rows that repeat a row of continuous values, since no flag can show padding here."""
+    if order.index.obs_columns and not order.index.is_discrete:
+        hashes = hash_rows(order.flat.columns.select(*names.CORE).values(), order.flat.count)[order.rows]
+        note = "{} rows repeat the row before them exactly, and are stored as steps; are they padding?"
+        order.flat.context.add_counted_note(note, (hashes[1:] == hashes[:-1]).sum())
 
 
 def _count_jumps(order: RowOrder) -> None:

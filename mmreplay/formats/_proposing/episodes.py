@@ -22,11 +22,11 @@ def settle(flat: FlatRows, layout: Layout) -> RowOrder:
     """Return the rows' order under a layout that the observations do not contradict."""
     order = RowOrder(flat, layout)
     rules = [_final_rows, turns.envs, flags.inverted_or_late, _groups, _zeros, flags.repeats, flags.at_goal]
-    rules += [turns.relink, _numbers, _files, _resets, flags.beside_resets]
+    rules += [turns.relink, _numbers, _counters, _files, _resets, flags.beside_resets]
     if layout.shuffled:
         rules = [_groups, _numbers]
     if order.given.episodes:  # The user's list is complete.
-        rules = [rule for rule in rules if rule not in (_groups, _numbers, _files, _resets)]
+        rules = [rule for rule in rules if rule not in (_groups, _numbers, _counters, _files, _resets)]
     for rule in rules if flat.count and not flat.context.is_export else ():
         if changes := rule(order):
             order = RowOrder(flat, order.layout.updated(**changes))
@@ -68,19 +68,24 @@ def _zeros(order: RowOrder) -> Changes:
 
 
 def _numbers(order: RowOrder) -> Changes:
-    """Find a column that numbers the episodes, or one that counts each episode's steps."""
-    segment, columns, flagged = order.segment, order.flat.columns, order.flagged & ~order.is_last
-    is_closed = segment.ends_episode or "group" in order.layout.episodes
-    for path in columns.named(names.EPISODE_NUMBERS):
+    """Find a column that numbers the episodes."""
+    is_closed = order.segment.ends_episode or "group" in order.layout.episodes
+    for path in order.flat.columns.named(names.EPISODE_NUMBERS):
         if not is_closed or order.counted_ends("numbers", path).any():
-            return {"episodes": (f"numbers={segment.their_name(path)}",)}
-    for way, spellings in (("numbers", _MAY_NUMBER), ("counter", _MAY_COUNT)) if segment.holds else ():
+            return {"episodes": (f"numbers={order.segment.their_name(path)}",)}
+    return {}
+
+
+def _counters(order: RowOrder) -> Changes:
+    """Find further ends in a column that counts each episode's steps, or that may number the episodes."""
+    columns, known = order.flat.columns, order.ends & ~order.is_last
+    for way, spellings in (("numbers", _MAY_NUMBER), ("counter", _MAY_COUNT)) if order.segment.holds else ():
         for path in (path for path in columns.named(spellings) if columns[path].dtype.kind in "iuf"):
             ends, values = order.counted_ends(way, path), order.values(path)
             counts_on = np.where(ends[:-1], values[1:] <= 1, np.diff(values) == 1) | order.is_last[:-1]
-            adds_ends = (ends & ~flagged).any() and ends[flagged].all() and ends.mean() < 0.5
+            adds_ends = (ends & ~known).any() and ends[known].all() and ends.mean() < 0.5
             if adds_ends and (way == "numbers" or counts_on.all()):
-                return {"episodes": (f"{way}={segment.their_name(path)}",)}
+                return {"episodes": (f"{way}={order.segment.their_name(path)}",)}
     return {}
 
 

@@ -60,7 +60,9 @@ def propose(leaves: Mapping[Path, Any], chosen: Mapping[str, str], where: str) -
     keys = sample.keys
     are_numbers = len(sample.numbers) == len(keys)
     is_tuple = keys and (not are_numbers or (len(keys) < 8 and len(sample.followers) < 2))
-    readings = _read_tuple(sample) if is_tuple else []
+    # Names that mean nothing to us are still evidence against the usual order.
+    has_order = len(keys) == 2 or "".join(keys).isdigit() or sample.followers
+    readings = _read_tuple(sample) if is_tuple and has_order else []
     is_usual = 4 <= len(keys) <= 7 and "".join(keys).isdigit() and chosen.keys() <= set(keys)
     if is_usual and readings and list(readings[0]) == keys and "next_obs" in readings[0].values():
         if len(readings) == 1 or {"actions", "rewards"} & set(chosen.values()):

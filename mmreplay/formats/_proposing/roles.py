@@ -5,9 +5,10 @@ from typing import Any
 
 from mmreplay._schema.spellings import is_spelled
 from mmreplay._util.trees import Path
-from mmreplay.formats._containers.columns import is_numeric, with_zeros
+from mmreplay.formats._containers.columns import NotAColumn, is_numeric, with_zeros
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.segment_columns import is_binary
+from mmreplay.formats._reading.selecting import length_of
 from mmreplay.formats._reading.words import OBS_WORDS, is_about, phase_of, stem_of
 from mmreplay.formats._refusals import RefusalError, Remedy
 
@@ -24,7 +25,9 @@ def propose(
     they are in `kept`.
     """
     arrays = {
-        path: leaf for path, leaf in leaves.items() if getattr(leaf, "shape", None) or hasattr(leaf, "reason")
+        path: with_zeros(leaf)
+        for path, leaf in leaves.items()
+        if isinstance(leaf, NotAColumn) or length_of(leaf)
     }
     renamed = names.rename_paths(arrays, chosen, {})
     taken = {ours[0] for ours in renamed.values() if ours}
@@ -63,7 +66,7 @@ def propose(
         keys = [key for key in free if is_about(key, {word}) and not phase_of(key) and key not in before]
         if role not in taken and (len(keys) == 1 or (role == "actions" and scalars.issuperset(keys))):
             proposed |= assign(keys, role)
-    flags = [key for key in scalars if is_spelled(key, _DONE) and is_binary(with_zeros(leaves[key,])[:1000])]
+    flags = [key for key in scalars if is_spelled(key, _DONE) and is_binary(arrays[key,][:1000])]
     return proposed | dict.fromkeys(
         flags if len(flags) == 1 and taken.isdisjoint(names.ENDING) else (), "done"
     )

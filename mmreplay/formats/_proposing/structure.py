@@ -87,7 +87,8 @@ def _are_steps(items: list[Any], layout: Layout) -> bool:
         outcomes = [first[roles[role]] for role in ("rewards", "done", "terminals") if role in roles][:1]
     elif all(isinstance(item, (list, tuple)) and len(item) == len(first) > 1 for item in items):
         sizes = {len(value) if isinstance(value, (list, tuple, dict)) else 0 for value in first}
-        if len(sizes) == 1 and min(sizes) > 1 and (len(first) > 2 or isinstance(first[0], tuple)):
+        are_alike = len(sizes) == 1 and min(sizes) > 1 and (len(first) > 2 or isinstance(first[0], tuple))
+        if are_alike or all("actions" in likely_keys(value, layout) for value in first):
             return False  # These are episodes of one length.
         values, outcomes = items, [value for value in first if length_of(value) is None][:1]
     else:

@@ -123,8 +123,8 @@ def _refuse_if_alike_at_a_lag(where: str, index: ObservationIndex, ends: Mask) -
         # Episodes of one length may be alike too, at every multiple of that length.
         spans_episodes = len(lengths) and lengths.max() > 1 and not (lag % lengths).any()
         at_lag = distances(head[lag:])
-        # If a smooth element is closer in adjacent rows, they are one environment's. Others may swing about.
-        if (is_smooth & (adjacent <= at_lag)).any():
+        # If a smooth element is about as close in adjacent rows, they are one environment's.
+        if (is_smooth & (adjacent <= 5 * at_lag)).any():
             return
         factor = 3 if count >= 2 * _LEAST_ROUNDS * lag else 20  # Few rounds need clearer evidence.
         if not spans_episodes and 0 < at_lag.sum() < adjacent.sum() / factor:
