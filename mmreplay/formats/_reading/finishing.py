@@ -58,7 +58,8 @@ class Finisher:
 
     def run(self) -> Segment:
         layout, context = self._plan.layout, self._context
-        self._fit_other_lengths()
+        if self._flat.others or layout.last_obs:
+            self._fit_other_lengths()
         if (
             self._flat.shares_obs and (self._ends & ~self._is_last).any()
         ):  # After an end, obs is the next episode's.

@@ -112,23 +112,23 @@ class FlatRows:
             shapes = {self.segment.their_name(p): c.shape for p, c in columns.select(*names.CORE).items()}
             cause = f"the arrays in {self.segment.where} do not begin with the same two axes: {shapes}"
             raise RefusalError(cause, Remedy("If they have one leading axis", second_axis="values"))
-        outer, inner = np.divmod(np.arange(math.prod(shape)), shape[1])
-        self.count, self.streams = len(outer), inner if axis == "envs" else outer
-        outer = (outer + oldest) % shape[0]
-        longer = (shape[0] + 1, shape[1]) if axis == "envs" else (shape[0], shape[1] + 1)
-        merged = SegmentColumns()
+        self.count, (size, width) = math.prod(shape), shape
+        outer = np.roll(np.arange(size), -oldest)
+        self.streams = (
+            np.tile(np.arange(width), size) if axis == "envs" else np.repeat(np.arange(size), width)
+        )
+        longer, step = ((size + 1, width), width) if axis == "envs" else ((size, width + 1), 1)
+        # This has the merged rows that are steps, by the size of an array's second axis.
+        rows = {each: np.add.outer(outer * each, np.arange(width)).ravel() for each in {width, longer[1]}}
+        merged = SegmentColumns(columns)
         for path, column in columns.items():
             if column.shape[:2] in (shape, longer):
-                rows = outer * column.shape[1] + inner
-                merged[path] = take_rows(merge_first_axes(column), rows)
-                if column.shape[:2] == longer and names.next_path(path) not in columns:
-                    step = shape[1] if axis == "envs" else 1
-                    merged[names.next_path(path)] = take_rows(merge_first_axes(column), rows + step)
-                    self.shares_obs |= path[0] == "obs"
-            elif axis == "steps" and column.shape[0] == shape[0]:
-                merged[path] = take_rows(column, outer[:: shape[1]])  # It has a row for each episode.
-            else:
-                merged[path] = column
+                merged[path] = take_rows(merge_first_axes(column), rows[column.shape[1]])
+            if column.shape[:2] == longer and names.next_path(path) not in columns:
+                merged[names.next_path(path)] = take_rows(merge_first_axes(column), rows[longer[1]] + step)
+                self.shares_obs |= path[0] == "obs"
+            elif column.shape[:2] not in (shape, longer) and axis == "steps" and column.shape[0] == size:
+                merged[path] = take_rows(column, outer)  # It has a row for each episode.
         return merged
 
 

@@ -48,6 +48,11 @@ def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[
 
     The standard names in `taken` are not given out. Refuse two names that fit one equally well.
     """
+    return dict(_standard_names(tuple(names), frozenset(taken)))
+
+
+@lru_cache(4096)
+def _standard_names(names: tuple[str, ...], taken: frozenset[str]) -> dict[str, str]:
     found: dict[str, str] = {}
 
     def assign(role: str, ranks: list[list[str]]) -> None:
@@ -72,7 +77,6 @@ def standard_names(names: Collection[str], taken: Collection[str] = ()) -> dict[
     return found
 
 
-@lru_cache(4096)
 def role_of(name: str) -> str | None:
     """Return the standard name that a name spells by itself, or None if it spells none."""
     return standard_names([name]).get(name)

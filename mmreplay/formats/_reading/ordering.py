@@ -15,7 +15,7 @@ from mmreplay.formats._reading.flattening import FlatRows
 from mmreplay.formats._reading.layout import FINAL_ROW, Layout
 from mmreplay.formats._reading.names import LACKS_NEXT_OBS
 from mmreplay.formats._reading.observations import relink_runs
-from mmreplay.formats._reading.segment_columns import in_next_row, number_runs, read_flags
+from mmreplay.formats._reading.segment_columns import in_next_row, mark_last_rows, number_runs, read_flags
 from mmreplay.formats._refusals import RefusalError, Remedy
 
 
@@ -51,7 +51,7 @@ class RowOrder:
         self.has_own_next_obs = bool(flat.index.pairs) and not flat.shares_obs
         self.is_loose = flat.segment.may_hide_resets and "group" not in layout.episodes
         self.rows: Ids | slice = slice(None)
-        self.is_last: Mask = np.arange(flat.count) == flat.count - 1
+        self.is_last: Mask = mark_last_rows(np.array([flat.count]), flat.count)
         self.notes: dict[str, list[float]] = {}
         self.flags: dict[str, Mask] = {}
         self.is_relinked = False
