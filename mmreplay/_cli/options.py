@@ -19,7 +19,11 @@ def _parse_pairs(_: click.Context, parameter: click.Parameter, values: tuple[str
     # The key must not be empty, so a leading "=" does not count.
     if not all("=" in value.lstrip("=") for value in values):
         raise click.BadParameter(f"write it as {parameter.metavar}")
-    return {key: value for key, _, value in (pair.partition("=") for pair in values)}
+    pairs: dict[str, str] = {}
+    for key, _, value in (pair.partition("=") for pair in values):
+        if pairs.setdefault(key, value) != value:
+            raise click.BadParameter(f"{key!r:.60} is given twice, with different values")
+    return pairs
 
 
 def _parse_json_pairs(

@@ -4,7 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from mmreplay._cli import command
 from mmreplay.errors import ArgumentError
 from mmreplay.formats import import_data
 from tests.formats.advice import run_line, stored
@@ -160,3 +162,9 @@ def test_other_options_make_another_import(tmp_path):
 def test_a_description_that_means_nothing(tmp_path, options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
         import_data(saved(tmp_path, BARE), tmp_path / "a", **options)
+
+
+def test_one_array_cannot_be_given_two_names(tmp_path):
+    words = ["import", str(saved(tmp_path, BARE)), str(tmp_path / "a"), "--map=obs=obs", "--map=obs=actions"]
+    result = CliRunner().invoke(command, words)
+    assert result.exit_code == 2 and "'obs' is given twice" in result.output

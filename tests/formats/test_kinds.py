@@ -43,14 +43,14 @@ def written(folder, kind, steps):
 def test_text(tmp_path, path, kind):
     rooms = ["hall", 'the "red" room, or\n\n  is it?', "=1+1", "süd"]
     steps = [
-        {"obs": rooms[t], "action": "go north", "reward": t, "next_obs": rooms[t + 1], "done": t == 2}
+        {"obs": rooms[t], "action": " go north", "reward": t, "next_obs": rooms[t + 1], "done": t == 2}
         | {"note": "" if t else "first"}
         for t in range(3)
     ]
     import_data(written(tmp_path, kind, steps), path)
     found, lengths = stored(path)
     assert (found["obs"].tolist(), found["next_obs"].tolist(), lengths) == (rooms[:-1], rooms[1:], [3])
-    assert (found["actions"].tolist(), found["note"].tolist()) == (["go north"] * 3, ["first", "", ""])
+    assert (found["actions"].tolist(), found["note"].tolist()) == ([" go north"] * 3, ["first", "", ""])
 
 
 @pytest.mark.parametrize("kind", ["pkl", "json", "jsonl", "csv", "parquet", "frame"])

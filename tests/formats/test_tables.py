@@ -68,10 +68,11 @@ def test_the_usual_ways_of_saving_give_the_same(tmp_path, way):
         (f"Run 7\n\n{TEXT}the end\n".encode(), "line 3 .* 28 cells, and line 20 has 1, .* 'the end'"),
         (TEXT.replace(",3.5\n", ',"NA"\n').encode(), "rewards .* row 3 holds the text 'NA'"),
         (b'obs,action\n"[1, 2]",1\n"[1, x]",1\n', "row 2 holds the text"),
+        (b"obs,action\n1,2\nobs,action,reward\n1,2,3\n4,5,6\n", "line 1 .* 2 cells, and line 3 has 3"),
         (TEXT.replace("done", "rewards").encode(), "2 columns named 'rewards'"),
         (b"obs,action,reward\n1,2,(5)\n2,2,(6)\n", r"row 1 holds the text '\(5\)'"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_or_a_message_that_names_the_cause(tmp_path, content, message):
     (file := tmp_path / "a.csv").write_bytes(content)

@@ -19,11 +19,14 @@ from mmreplay._util.arrays import BLOCK_BYTES, Array, Ids, Mask
 # "[1, 2]", "[[1. 2.] [3. 4.]]" or "(5,)". Its two lookaheads exclude "(5)", which is a spreadsheet's negative
 # number, and "[1 ... 9]", which is an array that NumPy has abbreviated.
 _NUMERIC_TEXT = re.compile(
-    r"\s*([-+]?\d*\.?\d+\.?(e[-+]?\d+)?|true|false|nan|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*)\s*",
+    r"\s*+([-+]?(\d++\.?\d*+|\.\d++)(e[-+]?\d+)?|true|false|nan"
+    r"|(?!\([^,\s]+\))[\[(](?!.*\.\.\.)[-+\d\s.,e\[\]()]*+)\s*",
     re.I,
 )
 # This also matches numbers that cannot be read, such as "0,5", "1 000", "(5)", "5%" or "['1', '2']".
-_MEANT_AS_NUMBERS = re.compile(r"""(?=\D*\d)([-+\d\s.,e%$\[\]()'"]|(np\.)?\w{1,12}\(|dtype=\w{1,12})*+""")
+_MEANT_AS_NUMBERS = re.compile(
+    r"""(?=\D*\d)([-\u2212+\d\s.,e%$\[\]()'"]|(np\.)?\w{1,12}\(|dtype=\w{1,12})*+"""
+)
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,[\de+-]+", re.I)  # Such as "0,5" or "1.234,5".
 _JUDGED_ROWS = 1000
 _TEXT = Field((), str)

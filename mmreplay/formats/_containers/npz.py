@@ -39,13 +39,14 @@ def open_tree(archive: zipfile.ZipFile, closing: ExitStack, where: str, scratch:
 
 
 def open_array(file: IO[bytes], size_bytes: int, where: str, scratch: ScratchFolder) -> Any:
-    """Return the array in a `.npy` file as a column. A scalar or an array of objects is read at once."""
+    """Return a `.npy` file's array as a column. Scalars, objects and several arrays are read whole."""
     shape, is_fortran, dtype = pickles.npy_header(file)
-    if dtype.hasobject or not shape:
+    bytes_left = size_bytes - file.tell() - math.prod(shape) * dtype.itemsize
+    if dtype.hasobject or not shape or bytes_left > len(pickles.NPY_MAGIC):
         file.seek(0)
         value = pickles.read(file, where)
         return value[()] if isinstance(value, np.ndarray) else value
-    if file.tell() + math.prod(shape) * dtype.itemsize > size_bytes:
+    if bytes_left < 0:
         raise EOFError("an array ends early")
     if is_fortran and math.prod(shape[1:]) > 1:
         return _split_structured(_fortran_column(scratch.copy_of(file), shape, dtype))

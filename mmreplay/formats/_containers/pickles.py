@@ -43,10 +43,24 @@ def load(location: Location) -> Any:
 
 
 def read(file: IO[bytes], where: object) -> Any:
-    """Return the object in an open file, which may be a pickle or `.npy`, and may be compressed."""
+    """Return the object in an open file, which may be a pickle or `.npy`, and may be compressed.
+
+    If several were saved one after another, return a list of them.
+    """
     file = decompressed(file)
-    if not _peek(file).startswith(NPY_MAGIC):
-        return unpickle(file, where)
+    read_next = _read_npy if _peek(file).startswith(NPY_MAGIC) else unpickle
+    objects = [read_next(file, where)]
+    while True:
+        start = file.tell()
+        try:
+            objects.append(read_next(file, where))
+        except (EOFError, KeyError, ValueError):
+            if file.tell() > start + 1:  # A single byte, such as a line end, begins no object.
+                raise
+            return objects if len(objects) > 1 else objects[0]
+
+
+def _read_npy(file: IO[bytes], where: object) -> Any:
     shape, is_fortran, dtype = npy_header(file)
     if dtype.hasobject:
         array = unpickle(file, where)
@@ -150,7 +164,14 @@ def read_old_torch(file: IO[bytes], size_bytes: int, where: str) -> Any:
     for key in keys:
         values = storages[key]
         values[:] = np.frombuffer(file.read(8 + values.nbytes), values.dtype, len(values), offset=8)
+    if file.read(len(OLD_TORCH_MAGIC)) == OLD_TORCH_MAGIC:
+        raise several_saves_error(where)
     return content
+
+
+def several_saves_error(where: str) -> FormatError:
+    """Return the error for a file to which `torch.save` or `np.savez` has written more than once."""
+    return FormatError(f"{where} was saved to several times while it was open; give each save its own file")
 
 
 # Pickled DataFrames of pandas
@@ -190,7 +211,19 @@ def dataframe_as_table(frame: PickledObject, where: str) -> DataTable:
     table = DataTable({str(headings[position]): columns[position] for position in sorted(columns)})
     if len(table) < len(columns):
         raise FormatError(f"{where} has two columns of one name")
-    return table
+    return DataTable(_read_index(axes[1].arguments[1]) | table)
+
+
+def _read_index(index: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the named levels of a DataFrame's index, which `set_index` makes of columns."""
+    if "levels" not in index:
+        is_named = index.get("name") is not None and "data" in index
+        return {str(index["name"]): _split_block(index["data"], 1)[0]} if is_named else {}
+    columns = {}
+    for level, codes in zip(index["levels"], index["codes"], strict=True):
+        for name, values in _read_index(level.arguments[1]).items():
+            columns[name] = values if isinstance(values, NotAColumn) else np.asarray(values)[codes]
+    return columns
 
 
 def _split_block(values: Any, count: int) -> list[Any]:

@@ -332,6 +332,8 @@ class ImportSource(Closing):
     def _open_zip(self, archive: zipfile.ZipFile, where: str, closing: ExitStack) -> Any:
         """Open a zip archive, which may be a Zarr store, a file of PyTorch or an npz."""
         members = archive.namelist()
+        if min((info.header_offset for info in archive.infolist()), default=0):  # Only the last is listed.
+            raise pickles.several_saves_error(where)
         if roots := [member for member in members if posixpath.basename(member) in _ZARR_ROOTS]:
             root = posixpath.dirname(min(roots, key=len))
             files = [member for member in members if member.startswith(root) and not member.endswith("/")]

@@ -142,15 +142,17 @@ def _columns_beyond_int64(database: Any, parquet: str) -> set[str]:
 
 
 def _tidy(database: Any, parquet: str, group_rows: int, text_names: Collection[str]) -> None:
-    """Turn text that spells numbers into numbers, and drop the rows that are wholly empty."""
+    """Turn text that spells numbers into numbers, and drop empty rows, and empty unnamed columns."""
     database.read_parquet(glob.escape(parquet), hive_partitioning=False).create_view("plain")
     described = database.execute("DESCRIBE plain").fetchall()
     types = {'"' + name.replace('"', '""') + '"': sql_type for name, sql_type, *_ in described}
     free = [column for column, (name, *_) in zip(types, described, strict=True) if name not in text_names]
     casts = {column: _numeric_cast(database, column) for column in free if types[column] == "VARCHAR"}
     is_empty = " AND ".join(f"{column} IS NULL" for column in types)
-    if any(casts.values()) or _first_match(database, is_empty):
-        chosen = ", ".join(f"{casts.get(column) or column} AS {column}" for column in types)
+    unnamed = (column for column in types if re.fullmatch(r'"column\d+"', column))
+    void = {column for column in unnamed if not _first_match(database, f"{column} IS NOT NULL")}
+    if any(casts.values()) or void or _first_match(database, is_empty):
+        chosen = ", ".join(f"{casts.get(each) or each} AS {each}" for each in types if each not in void)
         query = f"SELECT {chosen} FROM plain WHERE NOT ({is_empty})"
         database.execute(_copy_statement(query, f"{parquet}.tidied", group_rows))
         os.replace(f"{parquet}.tidied", parquet)

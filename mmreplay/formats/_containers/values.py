@@ -1,6 +1,7 @@
 """Python's own values, as pickles and JSON documents hold them, and how lists of those become columns."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
@@ -26,6 +27,7 @@ MAX_DOCUMENT_BYTES = 256 << 20
 _VALUES_IF_ABSENT = {"TimeLimit.truncated": False}  # Gym wrote this key only at the time limit.
 _MOST_PARTS = 32  # A longer tuple is not taken apart into a field for each position.
 _MOST_LEVELS = 50
+_NO_SPACE = re.compile(r"\S")
 
 
 class ObjectState(dict[Any, Any]):
@@ -40,8 +42,8 @@ def read_json(file: IO[bytes], where: str) -> Any:
     decoder, values = json.JSONDecoder(object_hook=_numbered_as_list), []
     try:
         text, position = content.decode("utf-8-sig"), 0
-        while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-            value, position = decoder.raw_decode(text, position)
+        while start := _NO_SPACE.search(text, position):
+            value, position = decoder.raw_decode(text, start.start())
             values.append(value)
     except UnicodeDecodeError as error:
         raise FormatError(f"{where} cannot be read as JSON, which must be UTF-8: {error.reason}") from None
@@ -145,8 +147,12 @@ def stack_values(items: Any, depth: int = 0) -> Any:
         if column is not None:
             return column
         sizes = {len(item) if isinstance(item, (list, tuple)) else 0 for item in present}
+        # If some rows are plain vectors, the others are faulty, and no position has a kind of its own.
+        vectors = (item for item in present if _as_numbers(item) is not None)
         if len(sizes) > 1 or not 0 < sizes.pop() <= _MOST_PARTS:
             return NotAColumn(_describe_odd_item(items, present[0]))
+        if (vector := next(vectors, None)) is not None:
+            return NotAColumn(_describe_odd_item(items, vector))
     if depth >= MAX_DEPTH:
         return NotAColumn("nested too deep")
     return {key: stack_values(values, depth + 1) for key, values in group_by_key(items).items()}
@@ -165,11 +171,8 @@ def _stack_alike(items: Sequence[Any], present: list[Any]) -> Any:
         with suppress(ValueError):
             array = _as_numbers([np.squeeze(item) for item in present])
     if array is not None:
-        return (
-            array
-            if len(present) == len(items)
-            else column_of_cells(items, Field(array.shape[1:], array.dtype))
-        )
+        field = None if len(present) == len(items) else Field(array.shape[1:], array.dtype)
+        return array if field is None else column_of_cells(items, field)
     rows = [_as_numbers(item) for item in present]
     filled = [row for row in rows if row is not None and row.size]
     if any(row is None for row in rows) or len({row.shape[1:] for row in filled}) != 1:
@@ -187,17 +190,17 @@ def _as_numbers(items: Any) -> Array | None:
     return array if is_numeric(array) and all(array.shape[1:]) else None
 
 
-def _describe_odd_item(items: Sequence[Any], first: Any) -> str:
-    """Name the first item that is not of the kind and shape of the `first`, or else say what all are not."""
+def _describe_odd_item(items: Sequence[Any], usual: Any) -> str:
+    """Name the first item that is not of the kind and shape of the `usual`, or else say what all are not."""
 
     def form(item: Any) -> Any:
         array = _as_numbers([item])
         return type(item) if array is None else array.shape
 
-    wanted = form(first)
+    wanted = form(usual)
     for row, item in enumerate(items, 1):
         if item is not None and form(item) != wanted:
-            return f"row {row} holds {describe_value(item)}, and the first {describe_value(first)}"
+            return f"row {row} holds {describe_value(item)}, and another {describe_value(usual)}"
     return "not numbers"
 
 

@@ -23,10 +23,11 @@ from mmreplay.formats._reading.cells import settle_cells
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role
 from mmreplay.formats._reading.layout import EPISODE, Layout
 from mmreplay.formats._reading.parts import as_list, as_tree, find_parts
-from mmreplay.formats._reading.selecting import children, gather_leaves, length_of
+from mmreplay.formats._reading.selecting import children, find_nodes, gather_leaves, length_of
 from mmreplay.formats._refusals import RefusalError
 
 _LEFT_OUT: dict[Path, Path] = {("metadata",): (), ("meta",): ()}
+_FLAG_PATHS = [(name,) for name in names.FLAGS]
 _INSTRUCTIONS = ("instruction", "languageinstruction", "mission", "prompt")
 
 
@@ -77,15 +78,19 @@ def _read_tree(context: ImportContext, root: Any, layout: Layout, where: str) ->
     key = layout.key or ""
     if not context.layout.key and (top := key.partition("/")[0]) in children(root):
         context.skipped |= dict.fromkeys(children(root).keys() - {top}, "it lies beside the steps")
-    ((_, parent),) = context.find_key(root, key.partition(EPISODE)[0].rpartition("/")[0], where)
+    above = key.partition(EPISODE)[0].rpartition("/")[0]
+    ((_, parent),) = context.find_key(root, above, where)
     sample = partial(_sample_of_steps, context, root, layout, where)
-    for name, node, is_group in find_parts(context, root, layout, where):
+    if EPISODE in (part := key[len(above) :].strip("/").partition("/")[0]) and part != EPISODE:
+        others = (name for name in children(parent) if not any(find_nodes({name: {}}, part, where)))
+        context.skipped |= dict.fromkeys(others, f"it is not named like {part}")
+    for name, node, is_group, beside in find_parts(context, root, layout, where):
         is_row_of_lists = is_group and layout.second_axis and not hasattr(root, "row")
         if is_row_of_lists or isinstance(node, (list, tuple)) or isinstance(parent, (list, tuple)):
             context.format = "lists"
         if is_group and _is_empty(node):
             continue
-        segment = _read_part(context, node, layout, name, sample)
+        segment = _read_part(context, node, beside, layout, name, sample)
         segment.holds, segment.may_hide_resets = "group" if is_group else "file", True
         # A list's cursor lies beside it.
         holder = node if isinstance(node, Mapping) else parent if isinstance(parent, Mapping) else {}
@@ -114,13 +119,15 @@ def _read_export(context: ImportContext, tree: Any, exported: Mapping[Path, Path
 def _sample_of_steps(context: ImportContext, root: Any, layout: Layout, where: str) -> dict[Path, Any]:
     """Return the leaves of the file's first steps. In lists of steps, those may be of several episodes."""
     parts = islice(find_parts(context, root, layout, where), 100)
-    nodes = [node for _, node, is_group in parts if not (is_group and _is_empty(node))]
+    nodes = [node for _, node, is_group, _ in parts if not (is_group and _is_empty(node))]
     steps = [step for node in nodes for step in as_list(node)[:1000]]
     are_lists = len(nodes) > 1 and isinstance(nodes[0], list) and len(set(map(length_of, steps))) == 1
     return flatten_tree(as_tree(steps if are_lists else nodes[0], layout, where))
 
 
-def _read_part(context: ImportContext, node: Any, layout: Layout, where: str, sample: Any) -> Segment:
+def _read_part(
+    context: ImportContext, node: Any, beside: Mapping[str, Any], layout: Layout, where: str, sample: Any
+) -> Segment:
     """Name a part's columns, by what the user has said and else by what is proposed."""
     tree, given = as_tree(node, layout, where), context.layout
     chosen = {entry.partition("/")[0] for entry in layout.map}
@@ -136,6 +143,13 @@ def _read_part(context: ImportContext, node: Any, layout: Layout, where: str, sa
     if "compress_len" in tree and getattr(node, "attrs", {}).get("compress") and given.codec != KEEP:
         layout = layout.updated(bgr=("observations/images",))  # Mobile ALOHA gives RGB to OpenCV's encoder.
     leaves = gather_leaves(leaves, layout.map, where)
+    has_flags = any(path[:1] in _FLAG_PATHS for path in names.rename_paths(leaves, layout.map, {}).values())
+    for key, value in beside.items():
+        # Beside flags for each step, an episode's own flag would be a second array of that name.
+        if np.isscalar(value) and key not in tree and not (has_flags and names.role_of(key)):
+            leaves[key,] = value
+        else:
+            context.skipped.setdefault(key, "it lies beside the steps")
     _spread_single_values(leaves, layout)
     columns, theirs = context.name_leaves(leaves, layout, _LEFT_OUT)
     if not columns.has("obs", "actions"):

@@ -6,6 +6,7 @@ from typing import Any
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.source import natural_sort_key
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role
+from mmreplay.formats._reading.names import EPISODE_FILE
 from mmreplay.formats._reading.selecting import as_mapping
 
 
@@ -28,7 +29,10 @@ def read(context: ImportContext) -> Iterator[Segment]:
                 )
                 renames[done_key,] = ("dones",)
             columns = context.name_columns(demo, renames)
-            yield Segment(columns, f"{where}, {name}", ends_episode=True, is_one_episode=True)
+            # A group such as `seed_0` may hold a whole run, whose flags then end its episodes.
+            is_named_so = "data" in as_mapping(content) or name.isdigit() or EPISODE_FILE.search(name)
+            is_one_episode = bool(is_named_so) and "flags" not in context.layout.episodes
+            yield Segment(columns, f"{where}, {name}", ends_episode=True, is_one_episode=is_one_episode)
 
 
 def _find_demos(content: Any) -> Mapping[str, Any]:

@@ -1,21 +1,16 @@
 """`import_data`, which runs an `ImportJob`, and adds advice if that is refused."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from mmreplay._util.arguments import Progress, checked_flag, checked_path, checked_progress, progress_counter
-from mmreplay._util.text import printable
-from mmreplay._util.urls import checked_url, redact_url
-from mmreplay.errors import ArgumentError, Error
+from mmreplay.errors import ArgumentError
 from mmreplay.formats._containers.file_io import Location
-from mmreplay.formats._importing.advice import find_advice
+from mmreplay.formats._importing.advice import add_advice
 from mmreplay.formats._importing.job import Imported, ImportJob
 from mmreplay.formats._importing.readers import ALIASES, READERS
-from mmreplay.formats._importing.sources import expand_patterns
-from mmreplay.formats._loading import load_source
-from mmreplay.formats._outline import outline
-from mmreplay.formats._reading.layout import Layout, as_options
+from mmreplay.formats._importing.sources import as_urls, expand_patterns
+from mmreplay.formats._reading.layout import Layout
 from mmreplay.formats._refusals import RefusalError
 
 
@@ -50,8 +45,8 @@ def import_data(
     """Store other libraries' data sets in a task. Each source is stored completely or not at all.
 
     The arguments from `format` to `codec` describe the source's layout. What you leave out is proposed from
-    the source's names and values, and the result's `layout` has the whole description. The manual's page on
-    importing has examples of each argument. No code from a source runs.
+    the source's names and values, and the result's `layout` has the whole description. The manual's page
+    "Importing files from your own code" has examples of each. No code from a source runs.
 
     The task remembers its sources, even after their steps are evicted or cleared. A source that it has
     imported before is skipped, and so is a copy of such a local file. Repeating a call therefore does
@@ -141,29 +136,8 @@ def import_data(
                 second_pass = job.dry_run if dry_run else job.store
                 second_pass(progress_counter(progress, sum(pending.counts.steps for pending in job.pending)))
         except RefusalError as refusal:
-            others = {"task": task, "append": append, "dry_run": dry_run}
-            _advise(refusal, job, layout, source, path, others)
+            job.find_task(task, append)  # Some sources may have been stored by now.
+            others = {name: arguments[name] for name in ("task", "append", "dry_run") if arguments[name]}
+            add_advice(refusal, job, [*as_urls(source), path], others)
             raise
         return job.result()
-
-
-def _advise(
-    refusal: RefusalError, job: ImportJob, layout: Layout, source: Any, path: str, others: Any
-) -> None:
-    """Add to a refusal the commands that work, or else the source's tree. `others` are further options."""
-    urls = [
-        checked_url("source", each) for each in (source if isinstance(source, (list, tuple)) else [source])
-    ]
-    places = [f"./{name}" if name.startswith("-") else name for name in [*map(redact_url, urls), path]]
-    options = as_options({name: value for name, value in others.items() if value})
-    lines = find_advice(refusal, layout, ["mmreplay", "import", *places, *options], job.attempt)
-    if lines and (job.storage_options or any(redact_url(url) != url for url in urls)):
-        lines.append("Add your credentials and storage options to the command again.")
-    with suppress(Error), job.open_last_source() as opened:
-        lines = lines or [
-            "No options were found that import it. It holds:",
-            *(f"  {line}" for line in outline(load_source(opened), 40)),
-            "Describe its layout with the options that `mmreplay import --help` lists. Or read it in Python",
-            f"with mmreplay.formats.load({opened.name!r}), and store its steps with task.extend.",
-        ]
-    refusal.cause, refusal.advice = printable(refusal.cause), lines

@@ -125,4 +125,4 @@ def refuse_idle_options(contexts: list[ImportContext]) -> None:
     wanted |= {f"--episodes {way}": "episodes" for way in given.episodes if way in ("group", "jumps")}
     for option in sorted(wanted.keys() - used):
         cause = f"{option} has no effect on {first.source.name}, of the format {first.format}"
-        raise IdleOptionError(cause, Remedy("Without that option", **{wanted[option]: None}))
+        raise IdleOptionError(cause, Remedy(f"Without {option}", **{wanted[option]: None}))

@@ -82,7 +82,7 @@ class ImportJob(Closing):
         self, urls: list[str], path: str, layout: Layout, storage_options: Mapping[str, Any] | None
     ) -> None:
         self._urls, self._path, self._are_several = urls, path, len(urls) > 1
-        self._layout, self.storage_options = layout, storage_options
+        self.layout, self.storage_options = layout, storage_options
         self._is_trial = False
         self._last_url = urls[0]
         self._task_name = ""
@@ -102,7 +102,7 @@ class ImportJob(Closing):
             self._only_source.close()
 
     def _open(self, url: str) -> ImportSource:
-        return ImportSource(url, self.storage_options, list(self._layout.map), self._layout.text)
+        return ImportSource(url, self.storage_options, list(self.layout.map), self.layout.text)
 
     @contextmanager
     def _using(self, url: str) -> Iterator[ImportSource]:
@@ -121,19 +121,18 @@ class ImportJob(Closing):
 
         Of a large source, only the beginning is checked. Nothing is written.
         """
-        trial = copy.copy(self)
-        vars(trial).update(_layout=layout, _is_trial=True, pending=[], _notes={})
-        vars(trial).update(_urls=list(dict.fromkeys([self._urls[0], self._last_url])))
+        urls = list(dict.fromkeys([self._urls[0], self._last_url]))
+        trial = copy.copy(self)  # It shares the open source.
+        vars(trial).update(layout=layout, pending=[], _urls=urls, _notes={}, _is_trial=True)
         trial.check_sources()
         trial.dry_run(lambda _: None)
         result = trial.result()
-        left_out = [name for name, ours in layout.map.items() if not ours and name not in self._layout.map]
+        left_out = [name for name, ours in layout.map.items() if not ours and name not in self.layout.map]
         if left_out and not self._task_fields and not result.fields.keys() >= {"obs", "actions"}:
             raise FormatError("leaving out the observations or the actions is no advice")
         is_whole = len(self._urls) == 1 and not any(each.context.is_cut_short for each in trial.pending)
-        return f"{result.steps} steps, {result.episodes} episodes" + (
-            "" if is_whole else ", in the part that was tried"
-        )
+        counts = f"{result.steps} steps, {result.episodes} episodes"
+        return counts if is_whole else f"{counts}, in the part that was tried"
 
     def find_task(self, name: str | None, append: bool) -> None:
         """Choose the task's name. If the task exists, read its attrs, fields and roles.
@@ -170,7 +169,7 @@ class ImportJob(Closing):
         rate_attrs, rate_owner = attrs, f"task {self._task_name!r}"
         for url in self._urls:
             with self._using(url) as source:
-                context = ImportContext(self._layout, source, self._are_several, task_names, self._is_trial)
+                context = ImportContext(self.layout, source, self._are_several, task_names, self._is_trial)
                 context.format = self._format = detect_format(context)
                 description = sources.describe_source(context)
                 if self._task_attrs is not None and not self._may_append:
@@ -179,9 +178,9 @@ class ImportJob(Closing):
                     # have been interrupted, so those of the other sources that the task lacks are appended.
                     self._may_append = True
                     continue
-                fingerprint = SourceFingerprint.of(source, self._layout.key)
+                fingerprint = SourceFingerprint.of(source, self.layout.key)
                 # Release 1 stored no fingerprints, so a source that it imported is recognised in another way.
-                is_old_import = sources.was_imported_by_release_1(attrs, description, self._layout.key)
+                is_old_import = sources.was_imported_by_release_1(attrs, description, self.layout.key)
                 if is_old_import or fingerprint.is_among(listed, source.name):
                     self._notes[f"skipped {source.name}, which the task has already"] = None
                     continue
@@ -206,9 +205,7 @@ class ImportJob(Closing):
         is_same = sources.is_first_source(attrs, description)
         # Two files on the web may have the same name, size and ETag.
         if is_same and source.is_download and attrs.get(SOURCES_ATTR):
-            is_same = SourceFingerprint.of(source, self._layout.key).is_among(
-                attrs[SOURCES_ATTR], source.name
-            )
+            is_same = SourceFingerprint.of(source, self.layout.key).is_among(attrs[SOURCES_ATTR], source.name)
         if not is_same:
             raise ExistsError(
                 EEXIST,

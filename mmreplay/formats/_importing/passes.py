@@ -97,22 +97,19 @@ class FirstPass:
                 dtype = np.result_type(declared.dtype, known_field.dtype)
                 declared = known_field = self._declared[path] = Field(declared.shape, dtype)
             merged = _merge(old, new) if known_field == declared else None
-            theirs = segment.their_name(path) if segment.theirs else context.their_name("/".join(path))
             if merged:
                 known[path] = merged
-            elif path[0] in names.CORE and not any(other[0] == path[0] and other != path for other in known):
-                shapes = [
-                    field.shape if field else row and row.shape
-                    for field, row in ((declared, new), (known_field, old))
-                ]
+                continue
+            theirs = segment.theirs.get(path) or context.their_name("/".join(path))
+            if path[0] in names.CORE and not any(other[0] == path[0] and other != path for other in known):
+                now, before = (getattr(each, "shape", None) for each in (declared or new, known_field or old))
                 raise RefusalError(
-                    f"{theirs} has the shape {shapes[0]} in {segment.where}, but {shapes[1]} before",
+                    f"{theirs} has the shape {now} in {segment.where}, but {before} before",
                     Remedy(f"If {theirs} varies in length", ragged=(theirs,)),
                     leaving_out(theirs),
                 )
-            else:
-                known.pop(path, None)
-                context.skipped.setdefault(theirs, "not alike in all episodes or files")
+            known.pop(path, None)
+            context.skipped.setdefault(theirs, "not alike in all episodes or files")
 
     def fields(self, context: ImportContext) -> dict[Path, Field]:
         """Return the fields for the sources so far. `obs` and `next_obs` get equal fields where they can."""
@@ -181,10 +178,8 @@ def require_fields_fit(
         path = _path_in_task(source_path, roles)
         name = format_path(path)
         if path in filled:
-            role, cause = (
-                roles.locate(path)[0],
-                f"two arrays in {where} would both be {name} in task {task_name!r}",
-            )
+            role = roles.locate(path)[0]
+            cause = f"two arrays in {where} would both be {name} in task {task_name!r}"
             raise RefusalError(cause, Remedy(f"If {path[0]} is its {role}", map={path[0]: role or ""}))
         filled.add(path)
         if path not in stored and path not in (TERMINALS, TRUNCATIONS):
@@ -234,10 +229,7 @@ def store_segments(
                     raise FormatError(
                         f"{segment.where} has {flag[0]}, and task {task.name!r} lacks that field"
                     )
-            cuts = (
-                np.ones(len(segment.columns[TERMINALS][:]), bool) if context.layout.shuffled else segment.cuts
-            )
-            first = 0
+            cuts, first = segment.cuts, 0
             for block in read_blocks(segment, fields):
                 count = len(next(iter(block.values())))
                 values = nest((targets[path], rows) for path, rows in block.items())

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 
+import numpy as np
+
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay.formats._containers.file_io import reading_as
 from mmreplay.formats._datasets import (
@@ -29,6 +31,8 @@ from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.finishing import Finisher
 from mmreplay.formats._reading.flattening import FlatRows
 from mmreplay.formats._reading.layout import EPISODE, Layout
+from mmreplay.formats._reading.names import TERMINALS
+from mmreplay.formats._reading.observations import ObservationIndex
 from mmreplay.formats._reading.ordering import StepPlan
 
 # Each module has `recognises(context)` and `read(context)`. They are tried in this order.
@@ -77,7 +81,7 @@ def read_segments(context: ImportContext) -> Iterator[Segment]:
 
     The first pass settles each segment's layout. The second only carries it out again.
     """
-    rows = 0
+    rows, open_end = 0, None
     with reading_as(context.source.name, f"a data set of the format {context.format}"):
         for number, segment in enumerate(READERS[context.format].read(context)):
             if context.is_export:
@@ -87,11 +91,29 @@ def read_segments(context: ImportContext) -> Iterator[Segment]:
             flat = FlatRows(context, segment, layout)
             finished = Finisher(flat, context.memoize(number, partial(_plan, flat, layout))).run()
             if any(finished.columns.lengths):
+                if segment.holds == "file" and context.has_several_files and not context.is_export:
+                    link = partial(_link, finished, open_end)
+                    finished.continues, open_end = context.memoize((number, "link"), link)
                 yield finished
             rows += flat.count
             if rows >= context.most_rows(flat.columns):
                 context.is_cut_short = True
                 return
+
+
+def _link(segment: Segment, open_end: int | None) -> tuple[bool, int | None]:
+    """Return whether a file goes on with the episode that the file before it left open, and its own open end.
+
+    An open end is the hash of the last `next_obs`. Whole numbers give none, since they may match by chance.
+    """
+    count = segment.columns[TERMINALS].shape[0]
+    has_ended = any(segment.columns[flag,][count - 1 :][0] for flag in END_FLAGS)
+    if has_ended and open_end is None:
+        return False, None
+    index = ObservationIndex(segment.columns.select("obs", "next_obs").take(np.array([0, count - 1])), 2)
+    if not index.pairs or index.is_discrete or index.is_constant:
+        return False, None
+    return int(index.obs_hashes[0]) == open_end, None if has_ended else int(index.next_obs_hashes[1])
 
 
 def _plan(flat: FlatRows, layout: Layout) -> StepPlan:

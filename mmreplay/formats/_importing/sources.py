@@ -27,11 +27,16 @@ _SUFFIXES = re.compile(
 )
 
 
+def as_urls(sources: Any) -> list[str]:
+    """Return the text of one source, or of each in a list."""
+    listed = sources if isinstance(sources, (list, tuple)) else [sources]
+    return [checked_url("source", source) for source in listed]
+
+
 def expand_patterns(sources: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
     """Return the URLs of one source or a list of them. A pattern gives its matches, in natural order."""
     urls: list[str] = []
-    for source in sources if isinstance(sources, (list, tuple)) else [sources]:
-        url = checked_url("source", source)
+    for url in as_urls(sources):
         urls += _find_matches(url, storage_options) if _WILDCARD.search(url) else [url]
     if not 0 < len(urls) <= MAX_SOURCES:
         raise ArgumentError(

@@ -13,9 +13,8 @@ from mmreplay.formats._reading.ordering import RowOrder
 from mmreplay.formats._reading.segment_columns import in_next_row
 
 MOST_JUMPS = 0.4  # If a larger share of the steps jumps, unmarked resets cannot be the cause.
-# Columns with these names number the episodes, or count their steps, only if the flags do not disagree.
+# Columns with these names number the episodes only if the flags do not disagree.
 _MAY_NUMBER = ("ep", "epnum", "game", "gameid", "traj", "trajectory", "rollout", "rolloutid", "trial")
-_MAY_COUNT = ("t", "step", "timestep", "stepid", "stepidx", "stepindex", "stepnum", "episodestep")
 
 
 def settle(flat: FlatRows, layout: Layout) -> RowOrder:
@@ -79,7 +78,8 @@ def _numbers(order: RowOrder) -> Changes:
 def _counters(order: RowOrder) -> Changes:
     """Find further ends in a column that counts each episode's steps, or that may number the episodes."""
     columns, known = order.flat.columns, order.ends & ~order.is_last
-    for way, spellings in (("numbers", _MAY_NUMBER), ("counter", _MAY_COUNT)) if order.segment.holds else ():
+    ways = {"numbers": _MAY_NUMBER, "counter": names.STEP_COUNTERS}
+    for way, spellings in ways.items() if order.segment.holds else ():
         for path in (path for path in columns.named(spellings) if columns[path].dtype.kind in "iuf"):
             ends, values = order.counted_ends(way, path), order.values(path)
             counts_on = np.where(ends[:-1], values[1:] <= 1, np.diff(values) == 1) | order.is_last[:-1]

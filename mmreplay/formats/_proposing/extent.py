@@ -8,7 +8,12 @@ from mmreplay.formats._containers.columns import is_numeric
 from mmreplay.formats._proposing import axes
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.flattening import count_written, room_for_steps, zero_if_unwritten
+from mmreplay.formats._reading.flattening import (
+    count_written,
+    leading_shape,
+    room_for_steps,
+    zero_if_unwritten,
+)
 from mmreplay.formats._reading.layout import NONZERO, Layout
 from mmreplay.formats._reading.observations import ObservationIndex, hash_rows
 from mmreplay.formats._reading.segment_columns import is_wide
@@ -16,11 +21,13 @@ from mmreplay.formats._refusals import RefusalError, Remedy
 
 # These spellings are as `normalize_name` gives them. A *cursor* is the row that a ring would write next.
 _CURSORS = ("ptr", "pos", "position", "idx", "index", "cursor", "top", "ctr", "pointer", "insertindex")
-_COUNTERS = ("nextidx", "memcntr", "memcounter", "buffercounter")  # These cursors may count past the end.
+# These cursors may count past the end.
+_COUNTERS = ("ptr", "ctr", "cursor", "pointer", "nextidx", "memcntr", "memcounter", "buffercounter")
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _LAST_OBS = [word + obs for word in ("last", "final", "terminal") for obs in ("obs", "observation")]
 _BOUNDS = {"lengths": ("length", "len"), "starts": ("start", "startidx", "startindic"), "ends": ("end",)}
 _BOUNDS_PREFIXES = ("episode", "ep", "traj", "trajectory", "path", "")
+_LENGTHS = tuple(prefix + word for prefix in _BOUNDS_PREFIXES for word in _BOUNDS["lengths"])
 
 
 def propose(context: ImportContext, segment: Segment, layout: Layout) -> Layout:
@@ -33,6 +40,8 @@ def propose(context: ImportContext, segment: Segment, layout: Layout) -> Layout:
     is_one_of_many = context.has_several_files and not segment.columns.has(*names.FLAGS)
     if layout.oldest is None and not is_one_of_many and not names.EPISODE_FILE.search(segment.where):
         layout = layout.updated(oldest=_find_oldest(segment, layout))
+    if layout.second_axis == "steps" and not layout.episodes:
+        return layout.updated(episodes=_find_row_lengths(segment))
     if layout.second_axis in ("envs", "steps"):
         return layout
     layout = layout.updated(episodes=layout.episodes or _find_listed_bounds(segment, layout))
@@ -77,7 +86,7 @@ def _find_oldest(segment: Segment, layout: Layout) -> str | None:
     """Return the name of a cursor that lies inside a full ring."""
     room = room_for_steps(segment)
     cursor = _named(segment, _CURSORS, room) or _named(segment, _COUNTERS, np.inf)
-    if not cursor or not room or not segment.numbers[cursor] % room or layout.rows not in (None, room):
+    if not cursor or not room or not segment.numbers[cursor] % room or count_written(segment, layout) != room:
         return None
     return None if _leads_on(segment, segment.numbers[cursor] % room) else cursor
 
@@ -95,6 +104,16 @@ def _with_last_observations(segment: Segment, layout: Layout) -> Layout:
             episodes = layout.episodes or (() if rest else (str(length),))
             return layout.updated(last_obs=segment.their_name(path), episodes=episodes)
     return layout
+
+
+def _find_row_lengths(segment: Segment) -> tuple[str, ...]:
+    """Find the array that says how much of each row of (episodes, steps) is used."""
+    shape = leading_shape(segment.columns) or (0, 0)
+    for path in segment.columns.named(_LENGTHS):
+        column = segment.columns[path]
+        if column.shape == shape[:1] and column.dtype.kind in "iu" and np.max(column[:]) <= shape[1]:
+            return (f"lengths={segment.their_name(path)}",)
+    return ()
 
 
 def _find_listed_bounds(segment: Segment, layout: Layout) -> tuple[str, ...]:

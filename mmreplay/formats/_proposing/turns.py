@@ -44,6 +44,7 @@ def envs(order: RowOrder) -> Changes:
         if is_sure and (changes & ~ends)[comes_again].any():
             return {"envs": segment.their_name(path)}
     if not order.index.pairs:
+        _refuse_if_steps_repeat(order)
         _refuse_if_alike_at_a_lag(segment.where, order.index, ends)
     count = _count_envs_by_next_obs(segment.where, order.index, ends) if order.has_own_next_obs else 1
     return {"envs": count} if count > 1 else {}
@@ -95,6 +96,15 @@ def _count_envs_by_next_obs(where: str, index: ObservationIndex, ends: Mask) -> 
         as_they_are = Remedy(f"If the rows are transitions of {best} steps", shuffled=True)
         raise RefusalError(cause, as_they_are, _taking_turns(best))
     return best
+
+
+def _refuse_if_steps_repeat(order: RowOrder) -> None:
+    """Refuse a count of steps that has each value in N rows, as a row for each agent gives."""
+    for path in order.flat.columns.named(names.STEP_COUNTERS):
+        runs = np.diff(np.flatnonzero(order.values(path)[1:] != order.values(path)[:-1]), prepend=-1)
+        if len(runs) > 2 and runs[0] > 1 and (runs == runs[0]).all():
+            cause = f"{order.segment.their_name(path)} in {order.segment.where} has {runs[0]} rows a step"
+            raise RefusalError(cause, _taking_turns(int(runs[0])), Remedy("If it is one environment", envs=1))
 
 
 def _refuse_if_alike_at_a_lag(where: str, index: ObservationIndex, ends: Mask) -> None:

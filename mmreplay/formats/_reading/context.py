@@ -15,16 +15,7 @@ from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.classes import lazy_property
 from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
-from mmreplay.formats._containers.columns import (
-    IncompleteColumn,
-    LazyColumn,
-    NotAColumn,
-    as_ragged,
-    as_text,
-    field_of,
-    is_numeric,
-    row_bytes,
-)
+from mmreplay.formats._containers import columns as kinds
 from mmreplay.formats._containers.image_files import as_images
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._containers.values import flatten_tree
@@ -181,7 +172,7 @@ class ImportContext:
 
     def most_rows(self, columns: SegmentColumns) -> float:
         """Return how many rows of such columns to read."""
-        size = sum(map(row_bytes, columns.values()))
+        size = sum(map(kinds.row_bytes, columns.values()))
         return min(_TRIED_ROWS, _TRIED_BYTES // max(size, 1) + 2) if self.is_trial else np.inf
 
     def their_name(self, name: str) -> str:
@@ -265,13 +256,14 @@ class ImportContext:
             if ours in columns:
                 cause = f"{their_names[ours]} and {theirs} would both be {'/'.join(ours)}"
                 raise RefusalError(cause, leaving_out(theirs), leaving_out(their_names[ours]))
-            reason = value.reason if isinstance(value, NotAColumn) else "not numbers"
-            if field_of(value) or (is_numeric(value) and all(value.shape[1:])):
+            reason = value.reason if isinstance(value, kinds.NotAColumn) else "not numbers"
+            if kinds.field_of(value) or (kinds.is_numeric(value) and all(value.shape[1:])):
                 columns[ours], their_names[ours], self.mapping[theirs] = value, theirs, "/".join(ours)
             elif len(ours) == 1 and (ours[0] in names.CORE or self.layout.map.get(theirs)):
                 raise RefusalError(f"{theirs} cannot be stored: {reason}", leaving_out(theirs))
             else:
                 self.skipped.setdefault(theirs, reason)
+        _require_alike_observations(columns, their_names, layout)
         return columns, their_names
 
     def _find_arrays(self, leaves: dict[Path, Any]) -> dict[Path, Any]:
@@ -282,7 +274,7 @@ class ImportContext:
         arrays = {}
         for path, value in leaves.items():
             self.seen_names |= {joint.join(path[:size]) for size in range(len(path) + 1) for joint in "/."}
-            if isinstance(value, NotAColumn) or getattr(value, "shape", None):
+            if isinstance(value, kinds.NotAColumn) or getattr(value, "shape", None):
                 arrays[path] = value
             elif path == (RATE,) and isinstance(value, Real) and 0 < float(value) < np.inf:
                 self.add_attrs({RATE: np.asarray(value).item()})
@@ -303,24 +295,42 @@ class ImportContext:
         joint = "/" if (*group, "values") in leaves else "."
         values = leaves.pop(tuple(f"{name}{joint}values".split("/")))
         lengths = leaves.pop(tuple(f"{name}{joint}lengths".split("/")))
-        leaves[group] = as_ragged(values, lengths, is_utf8=name in self.utf8_groups)
+        leaves[group] = kinds.as_ragged(values, lengths, is_utf8=name in self.utf8_groups)
 
     def _as_column(self, value: Any, theirs: str, ours: Path, layout: Layout) -> Any:
         """Turn text or image files into a column that can be stored. Return anything else as it is."""
         is_named = theirs in self.layout.map
-        if isinstance(value, IncompleteColumn) and not (self.layout.rows or is_named):
+        if isinstance(value, kinds.IncompleteColumn) and not (self.layout.rows or is_named):
             raise RefusalError(
                 f"{theirs} in {self.source.name} {value.what_is_missing}; is the copy incomplete?",
                 Remedy("If those are its values", map={theirs: "/".join(ours)}),
             )
-        if isinstance(value, NotAColumn) and value.nullable and (is_named or ours[0] in names.CORE):
+        is_wanted = is_named or ours[0] in names.CORE or theirs in layout.text + layout.ragged
+        if isinstance(value, kinds.NotAColumn) and value.nullable and is_wanted:
             value = value.nullable
         is_bgr = [name for name in layout.bgr if f"{theirs}/".startswith(f"{name}/")]
-        value = as_text(as_images(value, None if is_bgr else layout.codec))
-        if is_bgr and is_numeric(value) and value.shape[-1:] == (3,):
+        value = kinds.as_text(as_images(value, None if is_bgr else layout.codec))
+        if is_bgr and kinds.is_numeric(value) and value.shape[-1:] == (3,):
             self.used |= {f"--bgr {name}" for name in is_bgr}
-            return LazyColumn(value.shape, value.dtype, lambda start, stop: value[start:stop][..., ::-1])
+            return kinds.LazyColumn(
+                value.shape, value.dtype, lambda start, stop: value[start:stop][..., ::-1]
+            )
         return value
+
+
+def _require_alike_observations(
+    columns: SegmentColumns, their_names: Mapping[Path, str], layout: Layout
+) -> None:
+    """Refuse an option that would change only one of `obs` and `next_obs`."""
+    for option in ("text", "ragged", "bgr"):
+        starts = tuple(f"{name}/" for name in getattr(layout, option))
+        for path in their_names if starts else ():
+            pair = [their_names[each] for each in (path, names.next_path(path)) if each in their_names]
+            lacking = [name for name in pair if not f"{name}/".startswith(starts)]
+            applies = option != "text" or kinds.is_text(columns[path])
+            if path[0] == "obs" and applies and 0 < len(lacking) < len(pair):
+                cause = f"--{option} would change only one of {' and '.join(pair)}"
+                raise RefusalError(cause, Remedy("To change both", **{option: tuple(lacking)}))
 
 
 def keys_by_role(node: Any) -> dict[str, str]:

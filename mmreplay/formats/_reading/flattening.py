@@ -25,12 +25,15 @@ class FlatRows:
         others: Those that have another length. Some may fit once the episodes are known.
         streams: The number of each row's stream, if the arrays had two leading axes.
         shares_obs: Whether `next_obs` is `obs` again, one step on.
+        first_row: The row of a ring that now comes first.
+        is_leftover: Whether each row lies after its episode, if (episodes, steps) come with their lengths.
     """
 
     def __init__(self, context: ImportContext, segment: Segment, layout: Layout) -> None:
         self.context, self.segment = context, segment
         self.streams: Ids | None = None
         self.shares_obs = False
+        self.is_leftover: Mask | None = None
         if segment.holds == "file":
             context.used |= {"--rows", "--oldest"}
         else:
@@ -39,7 +42,10 @@ class FlatRows:
         self.count = columns.count_steps(segment.where)
         unwritten = segment.columns.count_steps(segment.where) - self.count
         context.add_counted_note("the last {} rows are taken as unwritten", unwritten)
+        if isinstance(layout.oldest, int) and layout.oldest > self.count:
+            raise RefusalError(f"{segment.where} has only {self.count} rows, so none is row {layout.oldest}")
         oldest = 0 if layout.oldest is None else segment.stated_number(layout.oldest) % max(self.count, 1)
+        self.first_row = oldest
         if layout.second_axis in ("envs", "steps") and segment.holds == "file":
             context.used.add("--second-axis")
             columns = self._merge_axes(columns, layout.second_axis, oldest)
@@ -86,23 +92,32 @@ class FlatRows:
         column = columns.pop(self.find(name, columns))
         listed = np.ravel(column[:]) if is_numeric(column) else np.full(1, np.nan)
         stops = np.cumsum(listed) if way == "lengths" else listed + (way == "lasts")
-        fits = (listed >= 0) & (listed == np.round(listed)) & (bool(layout.rows) | (stops <= self.count))
+        room, are_rows = self.count, way == "lengths" and layout.second_axis == "steps"
+        if self.streams is not None:
+            if not are_rows or len(listed) != self.streams[-1] + 1:
+                cause = f"with two leading axes, {name} can only have the length of each row of steps"
+                raise RefusalError(cause, Remedy("If flags end the episodes", episodes=None))
+            room, stops = self.count // len(listed), listed
+        may_go_beyond = bool(layout.rows) and self.streams is None
+        fits = (listed >= 0) & (listed == np.round(listed)) & (may_go_beyond | (stops <= room))
         if not fits.all():
             raise RefusalError(
                 f"{name} in {self.segment.where} holds {listed[fits.argmin()]} in row {fits.argmin() + 1}, "
-                f"so those are not the {way} of episodes in {self.count} steps"
+                f"so those are not the {way} of episodes in {room} steps"
             )
+        if self.streams is not None:
+            steps_left = np.subtract.outer(listed.astype(np.int64), np.arange(room)).ravel()
+            self.is_leftover = steps_left < 1
+            return np.asarray(steps_left == 1)
         return mark_last_rows(np.append(stops, self.count) if way == "starts" else stops, self.count)
 
     def _split_longer_obs(self, columns: SegmentColumns, envs: int) -> SegmentColumns:
         """Make `next_obs` from an `obs` that has one more row for each environment."""
         longer = columns.select("obs").with_length(self.count + envs)
         self.shares_obs = bool(longer) and not columns.has("next_obs")
-        following = {names.next_path(p): c for p, c in longer.take(range(envs, self.count + envs)).items()}
+        following = longer.take(range(envs, self.count + envs)) if self.shares_obs else {}
         return (
-            columns
-            | longer.take(range(self.count))
-            | {p: c for p, c in following.items() if p not in columns}
+            columns | longer.take(range(self.count)) | {names.next_path(p): c for p, c in following.items()}
         )
 
     def _merge_axes(self, columns: SegmentColumns, axis: str, oldest: int) -> SegmentColumns:
@@ -114,9 +129,8 @@ class FlatRows:
             raise RefusalError(cause, Remedy("If they have one leading axis", second_axis="values"))
         self.count, (size, width) = math.prod(shape), shape
         outer = np.roll(np.arange(size), -oldest)
-        self.streams = (
-            np.tile(np.arange(width), size) if axis == "envs" else np.repeat(np.arange(size), width)
-        )
+        self.first_row = oldest * width if axis == "envs" else 0
+        self.streams = np.arange(self.count) % width if axis == "envs" else np.arange(self.count) // width
         longer, step = ((size + 1, width), width) if axis == "envs" else ((size, width + 1), 1)
         # This has the merged rows that are steps, by the size of an array's second axis.
         rows = {each: np.add.outer(outer * each, np.arange(width)).ravel() for each in {width, longer[1]}}
@@ -178,7 +192,8 @@ def _take_written(segment: Segment, layout: Layout) -> SegmentColumns:
     count = count_written(segment, layout)
     if count > room:
         cause = f"{count} rows should be written, but an array in {segment.where} has only {room}"
-        raise RefusalError(cause, Remedy("If all of them are written", rows=room))
+        ring = Remedy("If that counts all steps that a ring has had", rows=None, oldest=layout.rows)
+        raise RefusalError(cause, ring, Remedy("If they are all written, and in order", rows=room))
     for path, column in columns.items():
         may_have_last = path[0] == "obs" and column.shape[0] == room + 1 and isinstance(layout.rows, str)
         if may_have_last and SegmentColumns({path: column}).count_written_rows(count):

@@ -29,6 +29,7 @@ LACKS_NEXT_OBS = ("\0lacks",)  # This is a mask of the rows in which `next_obs` 
 EPISODE_NUMBERS: tuple[str, ...] = ("episode", "episodeno")
 EPISODE_NUMBERS += ("episodeid", "episodeidx", "episodeindex", "episodenum", "episodenumber")
 EPISODE_NUMBERS += ("epid", "epidx", "epsid", "trajid", "trajidx", "trajectoryid")
+STEP_COUNTERS = ("t", "step", "timestep", "stepid", "stepidx", "stepindex", "stepnum", "episodestep")
 EPISODE_WORD = r"(?:ep|episode|traj|trajectory|demo|rollout|game)"
 EPISODE_FILE = re.compile(rf"(?<![a-z]){EPISODE_WORD}[_-]?\d+[^/]*$", re.IGNORECASE)  # Such as "ep_3.npz".
 

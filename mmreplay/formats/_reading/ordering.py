@@ -59,17 +59,15 @@ class RowOrder:
         self._separate_streams()
         for name, offset in layout.shift.items():
             self._shift(name, offset)
-        if layout.padding:
+        if layout.padding or flat.is_leftover is not None:
             self._drop_padding()
         if layout.relink and self.index.pairs:
             self._relink()
         self.terminals, self.truncations = self._find_ends()
         if "jumps" in layout.episodes and self.index.pairs:
-            jumps = self.jumps
-            self.truncations |= jumps
-            self.notes["{} steps are marked as truncated, since the following obs is not their next_obs"] = [
-                jumps.sum()
-            ]
+            note = "{} steps are marked as truncated, since the following obs is not their next_obs"
+            self.notes[note] = [self.jumps.sum()]
+            self.truncations |= self.jumps
 
     def plan(self) -> StepPlan:
         kept = {tuple(name.split("/")): mask for name, mask in self.flags.items() if name not in names.FLAGS}
@@ -134,13 +132,13 @@ class RowOrder:
         for path, column in columns.select(*segment.flag_names).items():
             theirs = segment.their_name(path)
             if len(path) > 1:
-                group = theirs.rpartition("/")[0]
+                group, agents = segment.their_name(path[:1]), map(segment.their_name, columns.select(path[0]))
+                remedies = [
+                    Remedy(f"If {a} ends the episode", map={a: path[0], group: "agent_flags"})
+                    for a in sorted(agents)
+                ]
                 raise RefusalError(
-                    f"{group} in {segment.where} is a group, such as a flag for each agent",
-                    *(
-                        Remedy(f"If {name} ends the episode", map={name: path[0], group: "agent_flags"})
-                        for name in sorted(map(segment.their_name, columns.select(path[0])))
-                    ),
+                    f"{group} in {segment.where} is a group, such as a flag for each agent", *remedies
                 )
             self.flags[self.layout.map.get(theirs, path[0])] = read_flags(column, theirs, segment.where)
         for path, column in columns.items():
@@ -157,15 +155,10 @@ class RowOrder:
         envs, streams = self.layout.envs, self.flat.streams
         if envs not in (None, 1):
             if streams is not None or not self.segment.may_hide_resets:
-                cause = (
-                    f"{self.segment.where} has its own episodes or streams, so none take turns in its rows"
-                )
+                cause = f"{self.segment.where} has its own episodes or streams, so none take turns in it"
                 raise RefusalError(cause, Remedy("To read those", envs=None))
-            streams = (
-                self.values(self.flat.find(envs))
-                if isinstance(envs, str)
-                else np.arange(self.flat.count) % envs
-            )
+            rows = np.arange(self.flat.count)
+            streams = self.values(self.flat.find(envs)) if isinstance(envs, str) else rows % envs
         if streams is not None:
             _, firsts, numbers = np.unique(streams, return_index=True, return_inverse=True)
             positions = np.argsort(firsts[numbers], kind="stable")
@@ -176,19 +169,19 @@ class RowOrder:
         name = self.layout.map.get(theirs) or self.segment.path_of(theirs)[0]
         if name not in self.flags:
             raise RefusalError(f"{theirs} in {self.segment.where} is no flag, so it cannot be shifted")
-        self.notes[f"{{}} flags are moved by {offset:+} row"] = [self.flags[name].sum()]
-        if offset < 0:
-            self.flags[name] = in_next_row(self.flags[name]) & ~self.is_last
-        else:  # A flag in a stream's last row has nowhere to go, and stays.
-            self.flags[name] = np.roll(self.flags[name] & ~self.is_last, 1) | (
-                self.flags[name] & self.is_last
-            )
+        flag, is_last = self.flags[name], self.is_last
+        self.notes[f"{{}} flags are moved by {offset:+} row"] = [flag.sum()]
+        # A flag in a stream's last row has no later row to go to.
+        later = np.roll(flag & ~is_last, 1) | (flag & is_last)
+        self.flags[name] = later if offset > 0 else in_next_row(flag) & ~is_last
 
     def _drop_padding(self) -> None:
+        leftover = self.flat.is_leftover
+        dropped = np.zeros_like(self.is_last) if leftover is None else leftover[self.rows].copy()
         if self.layout.padding == "repeats":
-            dropped = repeated_ends(self.flagged, self.is_last)
-        else:
-            dropped = self.until_last(~self.flat.step_indicators().find_written()[self.rows])
+            dropped |= repeated_ends(self.flagged, self.is_last)
+        elif self.layout.padding:
+            dropped |= self.until_last(~self.flat.step_indicators().find_written()[self.rows])
         in_source = np.zeros(self.flat.count, bool)
         in_source[self.rows] = dropped
         note = "{} rows are dropped as padding; their rewards add up to {}"
@@ -238,24 +231,19 @@ class RowOrder:
         if LACKS_NEXT_OBS in flat.columns and not (has_flags or counted or segment.is_one_episode):
             terminals = self.values(LACKS_NEXT_OBS)
             self.notes["{} steps without a next_obs are taken as terminal"] = [terminals.sum()]
-        if segment.ends_episode or "group" in ways:
-            # A flag may stay set for the last few steps.
-            flagged = terminals | truncations
+        is_marked_otherwise = counted or "episode_ends" in self.flags or self.layout.last_obs
+        if segment.is_one_episode or ((segment.ends_episode or "group" in ways) and not is_marked_otherwise):
+            flagged = terminals | truncations  # A flag may stay set for the last few steps.
             early = (flagged if segment.is_one_episode else self.until_last(flagged)) & ~is_last
-            if segment.is_one_episode or not (
-                counted or "episode_ends" in self.flags or self.layout.last_obs
-            ):
-                terminals, truncations, cleared = terminals & ~early, truncations & ~early, cleared | early
+            terminals, truncations, cleared = terminals & ~early, truncations & ~early, cleared | early
         self.notes["{} flags lie before their episode's last step, and are cleared"] = [cleared.sum()]
 
         ends = is_last & (segment.ends_episode or "group" in ways or "file" in ways)
         for way, name in counted:
             changes = self.counted_ends(way, flat.find(name))
             # Where flags end the other episodes, a last one without a flag is unfinished.
-            ends_last = not (terminals | truncations).any() and (
-                not has_flags or (changes | is_last).sum() > 1
-            )
-            ends |= changes | (is_last & ends_last)
+            are_flagged = (terminals | truncations).any() or (has_flags and (changes | is_last).sum() == 1)
+            ends |= changes if are_flagged else changes | is_last
         for length in map(int, filter(str.isdigit, ways)):
             firsts = np.flatnonzero(np.roll(is_last, 1))
             ends |= (np.arange(len(ends)) - firsts[number_runs(is_last)]) % length == length - 1

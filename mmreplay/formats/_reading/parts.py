@@ -7,7 +7,7 @@ each name, whether the file has it so, or as a list of steps, a table or a matri
 import base64
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,37 +31,47 @@ _MOST_COLUMNS = 20_000
 _PACKED_PREFIX = "BCJNG"  # RLlib packs arrays as LZ4 frames, which begin with this in base 64.
 
 
-def find_parts(
-    context: ImportContext, root: Any, layout: Layout, where: str
-) -> Iterator[tuple[str, Any, bool]]:
-    """Yield each part's name for messages, its node, and whether it is a group."""
+class Part(NamedTuple):
+    """The node with some steps, and its name for messages. `beside` has what else its episode holds."""
+
+    where: str
+    node: Any
+    is_group: bool
+    beside: Mapping[str, Any] = {}
+
+
+def find_parts(context: ImportContext, root: Any, layout: Layout, where: str) -> Iterator[Part]:
+    """Yield the parts of one file."""
     patterns = [name for name in layout.map if EPISODE in name]
+    above, _, last = (layout.key or "").rpartition("/")
+    holders = dict(find_nodes(root, above, where)) if EPISODE in above and EPISODE not in last else {}
     for texts, node in context.find_key(root, layout.key, where):
         name = f"{where}, episode {'/'.join(texts)}" if texts else where
         rows = _split_rows(node, layout) if layout.second_axis in ("steps", "batches") else None
         if patterns:
             tops = {template_of(pattern.partition("/")[0]) for pattern in patterns}
             others = {template_of(key) for key in children(node)} - tops
-            context.skipped |= dict.fromkeys(sorted(others), "it is of no episode")
+            context.skipped |= dict.fromkeys(sorted(others), "no pattern in --map names it")
             yield from _match_patterns(node, patterns, name)
         elif rows is None:
-            yield name, node, bool(texts)
+            beside = children(holders[texts]) if isinstance(holders.get(texts), dict) else {}
+            yield Part(name, node, bool(texts), {key: beside[key] for key in beside if key != last})
         else:
             context.used.add("--second-axis")
             if layout.second_axis == "batches":
-                yield name, _join_batches(context, rows, name), False
+                yield Part(name, _join_batches(context, rows, name), False)
             else:
-                yield from ((f"{name}, row {number + 1}", row, True) for number, row in rows)
+                yield from (Part(f"{name}, row {number + 1}", row, True) for number, row in rows)
 
 
-def _match_patterns(node: Any, patterns: list[str], where: str) -> Iterator[tuple[str, Any, bool]]:
+def _match_patterns(node: Any, patterns: list[str], where: str) -> Iterator[Part]:
     """Yield a part for each episode that names such as `states_{episode}` have."""
     found = {pattern: dict(find_nodes(node, pattern, where)) for pattern in patterns}
     for texts in {texts: None for matches in found.values() for texts in matches}:
         if lacking := [pattern for pattern in patterns if texts not in found[pattern]]:
             raise RefusalError(f"{where} lacks {lacking[0].replace(EPISODE, texts[0])}")
         tree = nest((tuple(pattern.split("/")), found[pattern][texts]) for pattern in patterns)
-        yield f"{where}, episode {texts[0]}", tree, True
+        yield Part(f"{where}, episode {texts[0]}", tree, True)
 
 
 def template_of(name: str) -> str:

@@ -110,4 +110,4 @@ def _find_columns(leaves: dict[Path, Any], name: str) -> list[tuple[Path, Any]]:
     width = len(range(array.shape[-1])[chosen])
     shape = (*array.shape[:-1], width) if positions[2] else array.shape[:-1]
     column = LazyColumn(shape, array.dtype, lambda a, b: np.asarray(array[a:b])[..., chosen])
-    return [(tuple(group), column)] if width else []
+    return [(tuple(group), column)] if width and (stop or 0) <= array.shape[-1] else []
