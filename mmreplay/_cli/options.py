@@ -20,7 +20,7 @@ def _parse_pairs(_: click.Context, parameter: click.Parameter, values: tuple[str
     if not all("=" in value.lstrip("=") for value in values):
         raise click.BadParameter(f"write it as {parameter.metavar}")
     pairs: dict[str, str] = {}
-    for key, _, value in (pair.partition("=") for pair in values):
+    for key, value in (pair.split("=", 1) for pair in values):
         if pairs.setdefault(key, value) != value:
             raise click.BadParameter(f"{key!r:.60} is given twice, with different values")
     return pairs

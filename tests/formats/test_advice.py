@@ -6,6 +6,7 @@ import shlex
 import numpy as np
 import pytest
 
+import mmreplay as mr
 from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats import import_data
 from mmreplay.formats._reading import context
@@ -140,3 +141,34 @@ def test_a_command_has_no_credentials(web, path):
         import_data(f"{web.url}/a.npz?Signature=secret", path)
     assert commands_in(refusal.value) and "secret" not in str(refusal.value)
     assert "secret" not in str(pickle.loads(pickle.dumps(refusal.value)))
+
+
+def test_last_actions_of_zero_are_steps_if_nothing_is_known_as_obs(tmp_path):
+    file = saved(tmp_path, {"height": np.arange(30.0) + 1, "action": np.arange(30) < 10})
+    assert import_data(file, tmp_path / "buffer").steps == 30
+    file = saved(tmp_path, {"height": np.arange(30) < 20, "action": np.arange(30) < 10})
+    assert import_data(file, tmp_path / "other").steps == 20
+
+
+def test_old_and_new_are_no_observations_without_an_action(tmp_path):
+    turns = np.arange(31) % 4
+    file = saved(tmp_path, {"x": np.arange(30.0), "old_direction": turns[:-1], "new_direction": turns[1:]})
+    with pytest.raises(FormatError, match="named like observations"):
+        import_data(file, tmp_path / "buffer")
+
+
+def test_sampled_tuples_with_further_values_get_a_command(tmp_path):
+    rng = np.random.default_rng(0)
+    steps = [(rng.random(4), row % 3, row + 0.5, rng.random(4), False, rng.random(7)) for row in range(20)]
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(steps))
+    run_line(advice(tmp_path / "a.pkl", tmp_path / "buffer")[0])
+    with mr.open(tmp_path / "buffer", "r") as buffer:
+        np.testing.assert_array_equal(buffer["a"].read()["next_obs"], [step[3] for step in steps])
+
+
+def test_numbers_and_then_a_word_get_a_command(tmp_path):
+    extra("duckdb"), extra("pyarrow")
+    (tmp_path / "a.csv").write_text("".join(f"{row},4.5,7,{'wasd'[row % 4]}\n" for row in range(8)))
+    run_line(advice(tmp_path / "a.csv", tmp_path / "buffer")[0])
+    values = stored(tmp_path / "buffer")[0]
+    assert values["obs"].shape == (8, 3) and "".join(values["actions"]) == "wasdwasd"

@@ -78,7 +78,11 @@ def propose(leaves: Mapping[Path, Any], chosen: Mapping[str, str], where: str) -
         found = list(dict.fromkeys(path[0] for path in leaves))
         cause = f"nothing in {where} is named like observations or actions: it has {found[:20]!s:.400}"
         readings = readings or (_read_matrix(sample) if keys and are_numbers else [])
-    remedies = (Remedy(f"If the values are {', '.join(each.values())}", map=each) for each in readings)
+        if found[2:] and found[-1].isdigit() and list(sample.numbers) == found[:-1]:  # The last is a word.
+            readings = readings or [{f"0:{found[-1]}": "obs", found[-1]: "actions"}]
+    remedies = [Remedy(f"If the values are {', '.join(each.values())}", map=each) for each in readings]
+    if readings and "next_obs" in readings[0].values() and not sample.followers:
+        remedies.append(Remedy(f"{remedies[0].condition}, in no order", map=readings[0], shuffled=True))
     raise RefusalError(cause, *remedies)
 
 
@@ -104,7 +108,8 @@ def _read_tuple(sample: _Sample) -> list[dict[str, str]]:
     pair = [key for key in rest if key not in reading][:2]
     if keys[-1] not in (*reading, *pair) and () not in forms[keys[-1]]:
         reading[keys[-1]] = "infos"
-    if not pair or (obs not in followers and len(reading) + len(pair) < len(keys)):
+    has_evidence = obs in followers or (usual and obs in arrays.keys() - numbers.keys() and obs.isdigit())
+    if not pair or (not has_evidence and len(reading) + len(pair) < len(keys)):
         return []
     orders = [pair]
     if len(pair) == 2 and pair[0] in numbers:

@@ -51,7 +51,8 @@ def propose(
         inner = ("_".join(word for word in stem_of(key) if word not in OBS_WORDS) for key in keys)
         return {key: f"{role}/{name or key}" for key, name in zip(keys, inner, strict=True)}
 
-    before, after = ([], []) if "obs" in taken else _find_observations(free)
+    is_acted = {"actions", "rewards"} & taken or any(is_about(key, {"action", "reward"}) for key in free)
+    before, after = ([], []) if "obs" in taken else _find_observations(free, bool(is_acted))
     proposed |= assign(before, "obs") | assign([] if "next_obs" in taken else after, "next_obs")
     obs = next((key for key, ours in found.items() if ours == "obs" and "next_obs" not in taken), "")
     for key in (key for key in free if obs and stem_of(key) == stem_of(obs) and phase_of(key)):
@@ -72,10 +73,11 @@ def propose(
     )
 
 
-def _find_observations(keys: list[str]) -> tuple[list[str], list[str]]:
+def _find_observations(keys: list[str], is_acted: bool) -> tuple[list[str], list[str]]:
     """Return the names of the observation's parts, and those of their values after the step.
 
-    A part is named like `obs_joint` or `current_state`, or has a successor, as `x` has in `next_x`.
+    A part is named like `obs_joint` or `current_state`, or has a successor, as `x` has in `next_x`. The
+    latter counts only beside an action or a reward (`is_acted`), since `new_direction` could be the action.
     """
     by_stem: dict[tuple[str, ...], list[str]] = {}
     for key in keys:
@@ -83,6 +85,6 @@ def _find_observations(keys: list[str]) -> tuple[list[str], list[str]]:
     groups = [sorted(group, key=phase_of) for group in by_stem.values()]
     pairs = [group for group in groups if phase_of(group[0]) < phase_of(group[-1])]
     named = [group for group in groups if is_about(group[0], OBS_WORDS) and phase_of(group[0]) <= 0]
-    parts = named or [pair for pair in pairs if not is_about(pair[0], _BOOKKEEPING)]
+    parts = named or [pair for pair in pairs if is_acted and not is_about(pair[0], _BOOKKEEPING)]
     are_paired = all(part in pairs for part in parts)
     return [part[0] for part in parts], [part[-1] for part in parts if are_paired]

@@ -171,7 +171,10 @@ def room_for_steps(segment: Segment) -> int:
 
 def zero_if_unwritten(columns: SegmentColumns, room: int) -> SegmentColumns:
     """Return the columns that are zero where no step was written. `not_done` may be allocated as ones."""
-    indicators = columns.select(*names.CORE).without("not_done")
+    indicators = columns.select(*names.CORE)
+    if not columns.has("obs"):  # Many a step has the action 0 and no reward, so the other arrays count too.
+        indicators |= columns.with_length(room)
+    indicators = indicators.without("not_done")
     # If there is room for one more observation, a step is judged by the one that it led to.
     return indicators | indicators.select("obs").with_length(room + 1).take(range(1, room + 1))
 
