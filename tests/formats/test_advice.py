@@ -104,6 +104,11 @@ def test_a_value_inside_a_group_is_named_by_its_whole_path(tmp_path, path):
         {"text": "obs"},
         {"ragged": "rewards"},
         {"bgr": "actions"},
+        {"padding": "zeros"},
+        {"padding": "repeats"},
+        {"relink": True},
+        {"episodes": 1000},
+        {"episodes": "jumps"},
     ],
     ids=str,
 )
@@ -112,6 +117,12 @@ def test_an_option_without_effect_is_an_error(tmp_path, path, options):
     with pytest.raises(ArgumentError, match=r"has no effect|--map names") as refusal:
         import_data(file, path, **options)
     assert commands_in(refusal.value)[0] == f"mmreplay import {file} {path}" and not path.exists()
+
+
+def test_the_options_of_the_first_source_need_no_effect_on_one_that_is_appended(tmp_path, path):
+    import_data(saved(tmp_path, without(FLAT, "done")), path, episodes="jumps")
+    file = saved(tmp_path, without(EPISODES[0], "done"))
+    assert import_data(file, path, episodes="jumps", append=True).steps == 6
 
 
 def test_options_that_a_librarys_format_has_no_use_for(tmp_path, path):

@@ -22,8 +22,7 @@ def check_order(order: RowOrder) -> None:
     context.mapping |= {theirs: ours for theirs, ours in layout.map.items() if theirs in context.mapping}
     for note, numbers in order.notes.items():
         context.add_counted_note(note, *numbers)
-    if order.index.pairs:
-        context.used |= {"--relink", "--episodes jumps"}
+    context.used |= order.used
     if segment.holds == "group" or layout.second_axis == "steps":
         context.used.add("--episodes group")
     if context.is_export or layout.shuffled or not flat.count:
@@ -105,8 +104,11 @@ def refuse_one_step_episodes(context: ImportContext, count: int, episodes: int) 
         )
 
 
-def refuse_idle_options(contexts: list[ImportContext]) -> None:
-    """Refuse the first option that has had no effect on any of the sources."""
+def refuse_idle_options(contexts: list[ImportContext], are_all_rows: bool) -> None:
+    """Refuse the first option that has had no effect on any of the sources.
+
+    Unless these `are_all_rows` of the task, an option that looks for some rows may find them elsewhere.
+    """
     first, given = contexts[0], contexts[0].layout
     used = set().union(*(context.used for context in contexts))
     seen = set().union(*(context.seen_names for context in contexts))
@@ -117,12 +119,26 @@ def refuse_idle_options(contexts: list[ImportContext]) -> None:
             *(Remedy(f"If you mean {path}", map={theirs: None, path: given.map[theirs]}) for path in meant),
             Remedy("Without that name", map={theirs: None}),
         )
-    checked = ("key", "rows", "oldest", "second_axis", "relink", "last_obs", "derive_next_obs", "codec")
+    checked: tuple[str, ...] = (
+        "key",
+        "rows",
+        "oldest",
+        "second_axis",
+        "last_obs",
+        "derive_next_obs",
+        "codec",
+    )
+    checked += ("relink", "padding") if are_all_rows else ()
     wanted = {"--" + name.replace("_", "-"): name for name in checked if name in given.stated()}
     wanted |= {
         f"--{name} {each}": name for name in ("text", "ragged", "bgr") for each in getattr(given, name)
     }
-    wanted |= {f"--episodes {way}": "episodes" for way in given.episodes if way in ("group", "jumps")}
+    ways = (
+        way
+        for way in given.episodes
+        if way == "group" or (are_all_rows and (way == "jumps" or way.isdigit()))
+    )
+    wanted |= {f"--episodes {way}": "episodes" for way in ways}
     for option in sorted(wanted.keys() - used):
         cause = f"{option} has no effect on {first.source.name}, of the format {first.format}"
         raise IdleOptionError(cause, Remedy(f"Without {option}", **{wanted[option]: None}))

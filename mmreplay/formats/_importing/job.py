@@ -81,7 +81,7 @@ class ImportJob(Closing):
     def __init__(
         self, urls: list[str], path: str, layout: Layout, storage_options: Mapping[str, Any] | None
     ) -> None:
-        self._urls, self._path, self._are_several = urls, path, len(urls) > 1
+        self._urls, self._path, self._source_count = urls, path, len(urls)
         self.layout, self.storage_options = layout, storage_options
         self._is_trial = False
         self._last_url = urls[0]
@@ -162,14 +162,14 @@ class ImportJob(Closing):
     def check_sources(self) -> None:
         """Run the first pass over each source that the task does not have yet, and add it to `pending`."""
         first_pass, task_names = FirstPass(), {path[0] for path in self._task_fields}
-        attrs = self._task_attrs or {}
+        attrs, are_several = self._task_attrs or {}, self._source_count > 1
         listed = list(attrs.get(SOURCES_ATTR, ()))
         # A task has one frame rate, in the attr `fps`. If the task has none yet, the first source that has
         # one sets it, and the later sources must agree.
         rate_attrs, rate_owner = attrs, f"task {self._task_name!r}"
         for url in self._urls:
             with self._using(url) as source:
-                context = ImportContext(self.layout, source, self._are_several, task_names, self._is_trial)
+                context = ImportContext(self.layout, source, are_several, task_names, self._is_trial)
                 context.format = self._format = detect_format(context)
                 description = sources.describe_source(context)
                 if self._task_attrs is not None and not self._may_append:
@@ -195,7 +195,13 @@ class ImportJob(Closing):
         if len(listed) > MAX_SOURCES:
             raise ArgumentError(f"a task takes in up to {MAX_SOURCES} sources; a folder counts as one")
         if self.pending:
-            checks.refuse_idle_options([pending.context for pending in self.pending])
+            contexts = [pending.context for pending in self.pending]
+            is_part = (
+                self._task_fields
+                or len(contexts) < self._source_count
+                or any(c.is_cut_short for c in contexts)
+            )
+            checks.refuse_idle_options(contexts, are_all_rows=not is_part)
         if self.pending and self._task_roles:
             self._require_task_fits(self._task_roles)
 

@@ -61,7 +61,8 @@ def relink(order: RowOrder) -> Changes:
         return {}
     if distinct_share(index.obs_hashes[order.rows]) < (1 if index.is_discrete else DISTINCT_SHARE):
         return {}
-    return {"relink": True} if RowOrder(order.flat, order.layout.updated(relink=True)).is_relinked else {}
+    relinked = RowOrder(order.flat, order.layout.updated(relink=True))
+    return {"relink": True} if "--relink" in relinked.used else {}
 
 
 def _taking_turns(envs: int) -> Remedy:

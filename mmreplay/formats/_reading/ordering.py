@@ -43,6 +43,7 @@ class RowOrder:
         flags: The flags and marks, by their standard names.
         terminals, truncations: The flags to store.
         notes: Messages with a {} for each of their numbers, which `add_counted_note` takes.
+        used: The options that have found a row to act on.
     """
 
     def __init__(self, flat: FlatRows, layout: Layout) -> None:
@@ -54,7 +55,7 @@ class RowOrder:
         self.is_last: Mask = mark_last_rows(np.array([flat.count]), flat.count)
         self.notes: dict[str, list[float]] = {}
         self.flags: dict[str, Mask] = {}
-        self.is_relinked = False
+        self.used: set[str] = set()
         self._read_flags()
         self._separate_streams()
         for name, offset in layout.shift.items():
@@ -67,6 +68,7 @@ class RowOrder:
         if "jumps" in layout.episodes and self.index.pairs:
             note = "{} steps are marked as truncated, since the following obs is not their next_obs"
             self.notes[note] = [self.jumps.sum()]
+            self.used |= {"--episodes jumps"} if self.jumps.any() else set()
             self.truncations |= self.jumps
 
     def plan(self) -> StepPlan:
@@ -182,6 +184,7 @@ class RowOrder:
             dropped |= repeated_ends(self.flagged, self.is_last)
         elif self.layout.padding:
             dropped |= self.until_last(~self.flat.step_indicators().find_written()[self.rows])
+        self.used |= {"--padding"} if dropped.any() else set()
         in_source = np.zeros(self.flat.count, bool)
         in_source[self.rows] = dropped
         note = "{} rows are dropped as padding; their rewards add up to {}"
@@ -206,7 +209,7 @@ class RowOrder:
             is_last = (next_obs[rows] != np.roll(obs[rows], -1)) & ~ends[rows] & ends.any()
             is_last[-1] = True
             self._reorder(rows, is_last)
-            self.is_relinked = True
+            self.used.add("--relink")
 
     def _combine(self, flags: dict[str, Mask]) -> tuple[Mask, Mask]:
         """Return the terminals and the truncations that some flags and marks give."""
@@ -246,7 +249,9 @@ class RowOrder:
             ends |= changes if are_flagged else changes | is_last
         for length in map(int, filter(str.isdigit, ways)):
             firsts = np.flatnonzero(np.roll(is_last, 1))
-            ends |= (np.arange(len(ends)) - firsts[number_runs(is_last)]) % length == length - 1
+            are_last = (np.arange(len(ends)) - firsts[number_runs(is_last)]) % length == length - 1
+            self.used |= {f"--episodes {length}"} if are_last.any() else set()
+            ends |= are_last
         if self.layout.last_obs == FINAL_ROW:
             ends |= flat.columns.find_gaps("actions")[self.rows]
         return terminals, truncations | (ends & ~terminals)
