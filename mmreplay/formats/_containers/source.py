@@ -1,4 +1,4 @@
-"""The file, folder or URL that an import reads: listing its files, telling their kinds, and opening them."""
+"""The file, folder or URL that an import reads: listing its files, and opening them."""
 
 import hashlib
 import json
@@ -20,31 +20,11 @@ from mmreplay._util.classes import Closing, lazy_property
 from mmreplay._util.imports import importing
 from mmreplay._util.urls import redact_url, url_identity
 from mmreplay.errors import FormatError, NotFoundError, StorageError
-from mmreplay.formats._containers import npz, pickles, values, web
-from mmreplay.formats._containers.file_io import HEAD_BYTES, is_hdf5, reading_as
+from mmreplay.formats._containers import file_kinds, npz, pickles, values, web
+from mmreplay.formats._containers.file_io import HEAD_BYTES, reading_as
 from mmreplay.formats._containers.scratch import ScratchFolder
 
-# A file's kind is a phrase that messages show. Most kinds are told by the file's first bytes.
-_OLD_TORCH = "PyTorch's old format"
-_KINDS_BY_MAGIC = {
-    b"PK\x03\x04": "zip",
-    b"PAR1": "Parquet",
-    b"ARROW1": "Arrow",
-    b"\xff\xff\xff\xff": "an Arrow stream",
-    pickles.OLD_TORCH_MAGIC: _OLD_TORCH,
-    pickles.NPY_MAGIC: "npy",
-    **dict.fromkeys([b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", *pickles.COMPRESSED], "pickle"),
-}
-# Tables of text are told by the file's name.
-_TEXT_KINDS = ("CSV", "TSV", "JSON")
-_TEXT_NAME = re.compile(
-    r".*\.(?:(?P<CSV>csv|txt)|(?P<TSV>tsv|tab)|(?P<JSON>jsonl?|ndjson))(?P<compressed>\.(gz|bz2|xz))?",
-    re.IGNORECASE | re.DOTALL,
-)
-# In a folder, a file of no known kind is an error if it has one of these suffixes, and is skipped otherwise.
-_DATA_SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".parquet", ".arrow", ".pkl", ".pickle", ".pt", ".pth")
 _ZARR_ROOTS = (".zgroup", "zarr.json")
-_KNOWN = "HDF5, npz, pickle, Zarr, Parquet, Arrow, PyTorch's files, and tables named .csv, .tsv or .jsonl"
 _MAX_OPEN_TREES = 3
 
 
@@ -190,19 +170,7 @@ class ImportSource(Closing):
     def kind_of(self, file: str) -> str | None:
         """Return a file's kind, such as "HDF5" or "CSV", or None if it is empty or of no known kind."""
         with reading_as(self.name_of(file), "a file"), self.open(file) as opened:
-            head = opened.read(HEAD_BYTES)
-        if not head:
-            return None
-        kind = next((kind for magic, kind in _KINDS_BY_MAGIC.items() if head.startswith(magic)), None)
-        if kind is None and is_hdf5(head):
-            return "HDF5"
-        # Anything that is compressed has the kind "pickle" so far, but its name may say that it is text.
-        text = _TEXT_NAME.fullmatch(file)
-        if text and (kind is None or (kind == "pickle" and text["compressed"])):
-            return next(text_kind for text_kind in _TEXT_KINDS if text[text_kind])
-        if kind is None and file.endswith((".pkl", ".pickle", ".p")):  # The oldest pickles have no signature.
-            return "pickle"
-        return kind
+            return file_kinds.kind_of(file, opened.read(HEAD_BYTES))
 
     @lazy_property
     def data_files(self) -> list[str]:
@@ -217,7 +185,7 @@ class ImportSource(Closing):
         # Binary files have rank 0, text tables 1, and .json or .txt files 2. Only the files of the lowest
         # rank that is present are data. The others are taken for logs or descriptions.
         ranks = {
-            file: int(kind in _TEXT_KINDS) + int(file.endswith((".json", ".txt")))
+            file: int(kind in file_kinds.TEXT_KINDS) + int(file.endswith((".json", ".txt")))
             for file, kind in kinds.items()
             if kind
         }
@@ -226,9 +194,9 @@ class ImportSource(Closing):
         for file in self.files:
             if ranks.get(file) == lowest:
                 found.append(file)
-            elif not self.is_folder or file.endswith(_DATA_SUFFIXES):
+            elif not self.is_folder or file.endswith(file_kinds.DATA_SUFFIXES):
                 fault = "is no data set of a known kind" if self._infos[file]["size"] else "is empty"
-                raise FormatError(f"{self.name_of(file)} {fault}; {_KNOWN} are read")
+                raise FormatError(f"{self.name_of(file)} {fault}; {file_kinds.KNOWN} are read")
             else:
                 self.note(f"passed over {posixpath.basename(file) if len(kinds) < 20 else 'other files'}")
         if not found:
@@ -309,7 +277,7 @@ class ImportSource(Closing):
                 from mmreplay.formats._containers import hdf5
 
             return hdf5.open_tree(file if self._remote.is_local else opened, closing)
-        if kind in _TEXT_KINDS:
+        if kind in file_kinds.TEXT_KINDS:
             converted = self._parquet_copy(file, opened, kind)
             if converted is None:
                 opened.seek(0)
@@ -323,7 +291,7 @@ class ImportSource(Closing):
             return arrow.open_tree(opened, kind, where, self.scratch)
         if kind == "npy":
             return npz.open_array(opened, self.size(file), where, self.scratch)
-        if kind == _OLD_TORCH:
+        if kind == file_kinds.OLD_TORCH:
             return pickles.read_old_torch(opened, self.size(file), where)
         if kind == "zip":
             return self._open_zip(closing.enter_context(zipfile.ZipFile(opened)), where, closing)
