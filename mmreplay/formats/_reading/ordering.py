@@ -213,11 +213,14 @@ class RowOrder:
 
     def _combine(self, flags: dict[str, Mask]) -> tuple[Mask, Mask]:
         """Return the terminals and the truncations that some flags and marks give."""
-        given, unset = dict(flags), np.zeros_like(self.is_last)
+        # Each mask costs a byte a row, so only those that are needed are made. Unwritten zeros cost nothing.
+        given, unset = dict(flags), np.zeros(len(self.is_last), bool)
         if "not_done" in given:  # Beside `done`, it tells the terminal steps from the time limits.
             given.setdefault("terminals" if "done" in given else "done", ~given["not_done"])
         truncations, done = given.get("truncations", unset), given.get("done", unset)
-        terminals = given.get("terminals", done & ~truncations)
+        terminals = given["terminals"] if "terminals" in given else done & ~truncations
+        if given.keys().isdisjoint(("done", "episode_ends", "episode_starts")):
+            return terminals, truncations
         ends = done | given.get("episode_ends", unset)
         if "episode_ends" in given and not self.segment.ends_episode:
             terminals = terminals & ends
