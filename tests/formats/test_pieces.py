@@ -188,3 +188,12 @@ def test_text_and_lists_may_be_missing_from_pickled_steps(tmp_path):
 def test_positions_past_a_matrix_s_last_column_are_refused(tmp_path):
     file = saved(tmp_path, {"table": np.random.default_rng(0).random((20, 5))})
     refused(file, "table/1:80", map={"table/0": "actions", "table/1:80": "obs"})
+
+
+def test_a_separator_at_the_end_of_each_line_makes_no_column(tmp_path):
+    file = saved(tmp_path, FLAT, "wide.csv")
+    fields = assert_episodes(file, EPISODES).fields
+    file.write_text(file.read_text().replace("\n", ",\n"))
+    assert assert_episodes(file, EPISODES).fields == fields
+    file.write_text(file.read_text().splitlines()[0])
+    refused(file, "has headings, but no rows")

@@ -31,7 +31,7 @@ _MOST_COLUMNS = 20_000
 _PACKED_PREFIX = "BCJNG"  # RLlib packs arrays as LZ4 frames, which begin with this in base 64.
 
 
-class Part(NamedTuple):
+class SourcePart(NamedTuple):
     """The node with some steps, and its name for messages. `beside` has what else its episode holds."""
 
     where: str
@@ -40,7 +40,7 @@ class Part(NamedTuple):
     beside: Mapping[str, Any] = {}
 
 
-def find_parts(context: ImportContext, root: Any, layout: Layout, where: str) -> Iterator[Part]:
+def find_parts(context: ImportContext, root: Any, layout: Layout, where: str) -> Iterator[SourcePart]:
     """Yield the parts of one file."""
     patterns = [name for name in layout.map if EPISODE in name]
     above, _, last = (layout.key or "").rpartition("/")
@@ -55,23 +55,23 @@ def find_parts(context: ImportContext, root: Any, layout: Layout, where: str) ->
             yield from _match_patterns(node, patterns, name)
         elif rows is None:
             beside = children(holders[texts]) if isinstance(holders.get(texts), dict) else {}
-            yield Part(name, node, bool(texts), {key: beside[key] for key in beside if key != last})
+            yield SourcePart(name, node, bool(texts), {key: beside[key] for key in beside if key != last})
         else:
             context.used.add("--second-axis")
             if layout.second_axis == "batches":
-                yield Part(name, _join_batches(context, rows, name), False)
+                yield SourcePart(name, _join_batches(context, rows, name), False)
             else:
-                yield from (Part(f"{name}, row {number + 1}", row, True) for number, row in rows)
+                yield from (SourcePart(f"{name}, row {number + 1}", row, True) for number, row in rows)
 
 
-def _match_patterns(node: Any, patterns: list[str], where: str) -> Iterator[Part]:
+def _match_patterns(node: Any, patterns: list[str], where: str) -> Iterator[SourcePart]:
     """Yield a part for each episode that names such as `states_{episode}` have."""
     found = {pattern: dict(find_nodes(node, pattern, where)) for pattern in patterns}
     for texts in {texts: None for matches in found.values() for texts in matches}:
         if lacking := [pattern for pattern in patterns if texts not in found[pattern]]:
             raise RefusalError(f"{where} lacks {lacking[0].replace(EPISODE, texts[0])}")
         tree = nest((tuple(pattern.split("/")), found[pattern][texts]) for pattern in patterns)
-        yield Part(f"{where}, episode {texts[0]}", tree, True)
+        yield SourcePart(f"{where}, episode {texts[0]}", tree, True)
 
 
 def template_of(name: str) -> str:
