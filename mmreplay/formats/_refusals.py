@@ -10,7 +10,7 @@ from mmreplay.errors import ArgumentError, FormatError
 
 
 class Remedy:
-    """Changes to the user's options, as `Layout.updated` takes them, which are right under a condition.
+    """Changes to the user's options, as `SourceLayout.updated` takes them, which are right under a condition.
 
     The condition is printed above the command, as in "If done is 1 - done".
     """

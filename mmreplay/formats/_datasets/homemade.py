@@ -1,6 +1,6 @@
 """What people save with their own code, and flat arrays such as D4RL's: the formats "flat" and "lists".
 
-This reader is tried last, and takes anything that a `Layout` can describe. It reads our own flat exports too.
+This reader is tried last, and takes anything that a layout can describe. It reads our own flat exports too.
 """
 
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from mmreplay.formats._proposing import positions, roles, structure
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.cells import settle_cells
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role
-from mmreplay.formats._reading.layout import EPISODE, Layout
+from mmreplay.formats._reading.layout import EPISODE, SourceLayout
 from mmreplay.formats._reading.parts import as_list, as_tree, find_parts
 from mmreplay.formats._reading.selecting import children, find_nodes, gather_leaves, length_of
 from mmreplay.formats._refusals import RefusalError
@@ -71,7 +71,7 @@ def _files_of_fields(context: ImportContext, files: list[str]) -> dict[str, str 
     return found if {"obs", "actions"} <= set(found.values()) or None in found.values() else {}
 
 
-def _read_tree(context: ImportContext, root: Any, layout: Layout, where: str) -> Iterator[Segment]:
+def _read_tree(context: ImportContext, root: Any, layout: SourceLayout, where: str) -> Iterator[Segment]:
     """Yield a segment for each part of one file."""
     layout = context.memoize((where, "structure"), partial(structure.propose, context, root, layout, where))
     context.used.add("--key")
@@ -116,7 +116,7 @@ def _read_export(context: ImportContext, tree: Any, exported: Mapping[Path, Path
     return Segment(context.name_columns(tree, exported), where, holds="file")
 
 
-def _sample_of_steps(context: ImportContext, root: Any, layout: Layout, where: str) -> dict[Path, Any]:
+def _sample_of_steps(context: ImportContext, root: Any, layout: SourceLayout, where: str) -> dict[Path, Any]:
     """Return the leaves of the file's first steps. In lists of steps, those may be of several episodes."""
     parts = islice(find_parts(context, root, layout, where), 100)
     nodes = [node for _, node, is_group, _ in parts if not (is_group and _is_empty(node))]
@@ -126,7 +126,12 @@ def _sample_of_steps(context: ImportContext, root: Any, layout: Layout, where: s
 
 
 def _read_part(
-    context: ImportContext, node: Any, beside: Mapping[str, Any], layout: Layout, where: str, sample: Any
+    context: ImportContext,
+    node: Any,
+    beside: Mapping[str, Any],
+    layout: SourceLayout,
+    where: str,
+    sample: Any,
 ) -> Segment:
     """Name a part's columns, by what the user has said and else by what is proposed."""
     tree, given = as_tree(node, layout, where), context.layout
@@ -159,7 +164,7 @@ def _read_part(
     return segment
 
 
-def _spread_single_values(leaves: dict[Path, Any], layout: Layout) -> None:
+def _spread_single_values(leaves: dict[Path, Any], layout: SourceLayout) -> None:
     """Give each step an episode's one instruction, and give its one flag to its last step."""
     ours = names.rename_paths(leaves, layout.map, {})
     count = next((length_of(leaves[path]) for path in leaves if ours[path][:1] == ("actions",)), None) or 0

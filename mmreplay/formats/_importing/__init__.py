@@ -4,7 +4,7 @@ An import goes through these stages:
 
 1. `formats/_containers` opens each file as a tree of columns, which are read a few rows at a time.
 2. The format's module in `formats/_datasets` turns the trees into *segments* of columns with standard names.
-3. `formats/_proposing` completes the user's `Layout` from what a segment shows, and `checks` tests that.
+3. `formats/_proposing` completes the user's layout from what a segment shows, and `checks` tests that.
 4. `formats/_reading` carries that layout out.
 
 `job` runs these stages twice, with the help of `passes`. The first pass settles the fields and writes

@@ -12,7 +12,7 @@ from mmreplay.errors import Error
 from mmreplay.formats._importing.job import ImportJob
 from mmreplay.formats._loading import load_source
 from mmreplay.formats._outline import outline
-from mmreplay.formats._reading.layout import Layout, as_options
+from mmreplay.formats._reading.layout import SourceLayout, as_options
 from mmreplay.formats._refusals import IdleOptionError, RefusalError
 
 _MOST_COMMANDS = 4
@@ -45,8 +45,12 @@ def add_advice(refusal: RefusalError, job: ImportJob, places: list[str], others:
 
 
 def _try_remedies(
-    refusal: RefusalError, job: ImportJob, layout: Layout, conditions: list[str], tried: list[Layout]
-) -> Iterator[tuple[str, Layout]]:
+    refusal: RefusalError,
+    job: ImportJob,
+    layout: SourceLayout,
+    conditions: list[str],
+    tried: list[SourceLayout],
+) -> Iterator[tuple[str, SourceLayout]]:
     """Yield the condition and the layout of each remedy that works.
 
     If a remedy is refused in its turn, that refusal's remedies are added to it. `conditions` are those of the

@@ -10,7 +10,7 @@ from mmreplay.formats._importing.advice import add_advice
 from mmreplay.formats._importing.job import Imported, ImportJob
 from mmreplay.formats._importing.readers import ALIASES, READERS
 from mmreplay.formats._importing.sources import as_urls, expand_patterns
-from mmreplay.formats._reading.layout import Layout
+from mmreplay.formats._reading.layout import SourceLayout
 from mmreplay.formats._refusals import RefusalError
 
 
@@ -123,7 +123,7 @@ def import_data(
         3
     """
     arguments = locals()
-    layout = Layout.of_arguments(**{name: arguments[name] for name in vars(Layout())})
+    layout = SourceLayout.of_arguments(**{name: arguments[name] for name in vars(SourceLayout())})
     path, progress = checked_path("path", path), checked_progress(progress)
     append, dry_run = checked_flag("append", append), checked_flag("dry_run", dry_run)
     if format and format not in READERS | ALIASES:

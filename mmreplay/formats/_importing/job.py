@@ -27,7 +27,7 @@ from mmreplay.formats._importing.passes import FirstPass, SourceCounts
 from mmreplay.formats._importing.readers import detect_format, read_segments
 from mmreplay.formats._importing.sources import MAX_SOURCES, SourceFingerprint
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.layout import Layout, as_options
+from mmreplay.formats._reading.layout import SourceLayout, as_options
 from mmreplay.formats._reading.names import TERMINALS
 
 
@@ -79,7 +79,7 @@ class ImportJob(Closing):
     """
 
     def __init__(
-        self, urls: list[str], path: str, layout: Layout, storage_options: Mapping[str, Any] | None
+        self, urls: list[str], path: str, layout: SourceLayout, storage_options: Mapping[str, Any] | None
     ) -> None:
         self._urls, self._path, self._source_count = urls, path, len(urls)
         self.layout, self.storage_options = layout, storage_options
@@ -116,7 +116,7 @@ class ImportJob(Closing):
         """Return the source that was read last, to be used in a `with` statement."""
         return nullcontext(self._only_source) if self._only_source else self._open(self._last_url)
 
-    def attempt(self, layout: Layout) -> str:
+    def attempt(self, layout: SourceLayout) -> str:
         """Check the first source and the last one read under another layout, and say what they would give.
 
         Of a large source, only the beginning is checked. Nothing is written.

@@ -30,7 +30,7 @@ from mmreplay.formats._proposing import episodes, extent
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.finishing import Finisher
 from mmreplay.formats._reading.flattening import FlatRows
-from mmreplay.formats._reading.layout import EPISODE, Layout
+from mmreplay.formats._reading.layout import EPISODE, SourceLayout
 from mmreplay.formats._reading.names import TERMINALS
 from mmreplay.formats._reading.observations import ObservationIndex
 from mmreplay.formats._reading.ordering import StepPlan
@@ -116,7 +116,7 @@ def _link(segment: Segment, open_end: int | None) -> tuple[bool, int | None]:
     return int(index.obs_hashes[0]) == open_end, None if has_ended else int(index.next_obs_hashes[1])
 
 
-def _plan(flat: FlatRows, layout: Layout) -> StepPlan:
+def _plan(flat: FlatRows, layout: SourceLayout) -> StepPlan:
     order = episodes.settle(flat, layout)
     check_order(order)
     return order.plan()

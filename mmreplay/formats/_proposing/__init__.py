@@ -1,4 +1,4 @@
-"""Recognising how a source is laid out. Nothing here changes a row: each module only adds to a `Layout`.
+"""Recognising how a source is laid out. Nothing here changes a row: each module only adds to a layout.
 
 What the user has stated is never overruled. Where the data fits several layouts, a `RefusalError` lists
 them as remedies. The modules are asked in this order:

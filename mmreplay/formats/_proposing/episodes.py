@@ -8,7 +8,7 @@ import numpy as np
 from mmreplay.formats._proposing import flags, turns
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.flattening import FlatRows
-from mmreplay.formats._reading.layout import FINAL_ROW, Changes, Layout
+from mmreplay.formats._reading.layout import FINAL_ROW, Changes, SourceLayout
 from mmreplay.formats._reading.ordering import RowOrder
 from mmreplay.formats._reading.segment_columns import in_next_row
 
@@ -17,7 +17,7 @@ MOST_JUMPS = 0.4  # If a larger share of the steps jumps, unmarked resets cannot
 _MAY_NUMBER = ("ep", "epnum", "game", "gameid", "traj", "trajectory", "rollout", "rolloutid", "trial")
 
 
-def settle(flat: FlatRows, layout: Layout) -> RowOrder:
+def settle(flat: FlatRows, layout: SourceLayout) -> RowOrder:
     """Return the rows' order under a layout that the observations do not contradict."""
     order = RowOrder(flat, layout)
     rules = [_final_rows, turns.envs, flags.inverted_or_late, _groups, _zeros, flags.repeats, flags.at_goal]

@@ -14,7 +14,7 @@ from mmreplay.formats._reading.flattening import (
     room_for_steps,
     zero_if_unwritten,
 )
-from mmreplay.formats._reading.layout import NONZERO, Layout
+from mmreplay.formats._reading.layout import NONZERO, SourceLayout
 from mmreplay.formats._reading.observations import ObservationIndex, hash_rows
 from mmreplay.formats._reading.segment_columns import is_wide
 from mmreplay.formats._refusals import RefusalError, Remedy
@@ -30,7 +30,7 @@ _BOUNDS_PREFIXES = ("episode", "ep", "traj", "trajectory", "path", "")
 _LENGTHS = tuple(prefix + word for prefix in _BOUNDS_PREFIXES for word in _BOUNDS["lengths"])
 
 
-def propose(context: ImportContext, segment: Segment, layout: Layout) -> Layout:
+def propose(context: ImportContext, segment: Segment, layout: SourceLayout) -> SourceLayout:
     """Return the layout with all that `FlatRows` needs to know of a whole home-made file."""
     if segment.holds != "file" or context.is_export:
         return layout
@@ -82,7 +82,7 @@ def _find_rows(segment: Segment) -> str | None:
     return NONZERO
 
 
-def _find_oldest(segment: Segment, layout: Layout) -> str | None:
+def _find_oldest(segment: Segment, layout: SourceLayout) -> str | None:
     """Return the name of a cursor that lies inside a full ring."""
     room = room_for_steps(segment)
     cursor = _named(segment, _CURSORS, room) or _named(segment, _COUNTERS, np.inf)
@@ -91,7 +91,7 @@ def _find_oldest(segment: Segment, layout: Layout) -> str | None:
     return None if _leads_on(segment, segment.numbers[cursor] % room) else cursor
 
 
-def _with_last_observations(segment: Segment, layout: Layout) -> Layout:
+def _with_last_observations(segment: Segment, layout: SourceLayout) -> SourceLayout:
     """Find an array that has a row for each episode, with the observation that it ended in."""
     columns, room = segment.columns, room_for_steps(segment)
     if ("obs",) not in columns or columns.has("next_obs", *names.FLAGS):
@@ -116,7 +116,7 @@ def _find_row_lengths(segment: Segment) -> tuple[str, ...]:
     return ()
 
 
-def _find_listed_bounds(segment: Segment, layout: Layout) -> tuple[str, ...]:
+def _find_listed_bounds(segment: Segment, layout: SourceLayout) -> tuple[str, ...]:
     """Find the arrays that say where the episodes begin or end, or how long they are."""
     found: dict[str, bool] = {}  # For each entry of `episodes`, this says whether it covers all steps.
     for path, column in segment.columns.items():

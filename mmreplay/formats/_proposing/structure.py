@@ -9,7 +9,7 @@ import numpy as np
 from mmreplay.formats._containers.columns import DataTable
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext
-from mmreplay.formats._reading.layout import EPISODE, Layout
+from mmreplay.formats._reading.layout import EPISODE, SourceLayout
 from mmreplay.formats._reading.parts import are_arrays, as_list, likely_keys, row_lengths, template_of
 from mmreplay.formats._reading.selecting import children, length_of
 from mmreplay.formats._reading.words import likely_role
@@ -21,7 +21,7 @@ _MOST_AGENTS = 32  # Lists that are longer than this, and go together, are an ep
 _NUMBER_IN_NAME = re.compile(rf"[_-]*{names.EPISODE_WORD}?[_-]*{re.escape(EPISODE)}[_-]*", re.IGNORECASE)
 
 
-def propose(context: ImportContext, root: Any, layout: Layout, where: str) -> Layout:
+def propose(context: ImportContext, root: Any, layout: SourceLayout, where: str) -> SourceLayout:
     """Return the layout with the place of the steps in the file."""
     if any(EPISODE in name for name in layout.map):
         return layout
@@ -43,7 +43,7 @@ def propose(context: ImportContext, root: Any, layout: Layout, where: str) -> La
     return layout
 
 
-def _search(node: Any, key: str, layout: Layout, levels: int) -> dict[str, bool]:
+def _search(node: Any, key: str, layout: SourceLayout, levels: int) -> dict[str, bool]:
     """Return the keys at or under a node that may hold steps, each with whether its names make that sure."""
     items, named = as_list(node), children(node) if isinstance(node, Mapping) else {}
     roles = [name for name in likely_keys(named, layout).values() if not np.isscalar(named[name])]
@@ -74,7 +74,7 @@ def _search(node: Any, key: str, layout: Layout, levels: int) -> dict[str, bool]
     return {key: False} if roles and not any(found.values()) else found
 
 
-def _are_steps(items: list[Any], layout: Layout) -> bool:
+def _are_steps(items: list[Any], layout: SourceLayout) -> bool:
     """Return whether the items of a list are steps, as opposed to episodes or anything else."""
     first = items[0]
     if all(isinstance(item, Mapping) for item in items):
@@ -139,7 +139,7 @@ def _find_patterns(node: Any) -> dict[str, str]:
     }
 
 
-def _kind_of_rows(tree: Any, layout: Layout) -> str | None:
+def _kind_of_rows(tree: Any, layout: SourceLayout) -> str | None:
     """Return "steps" if the lists in each row are an episode's, or "batches" if they are RLlib's.
 
     Lists of numbers that all have one length are left for `axes`, since they make arrays with two axes.

@@ -1,4 +1,4 @@
-"""Carrying out a `Layout`, for all formats. Nothing here guesses: that is left to `formats/_proposing`.
+"""Carrying out a `SourceLayout`, for all formats. Nothing here guesses: that is left to `formats/_proposing`.
 
 A reader yields `Segment`s of named columns. `flattening` gives a segment one row for each step, `ordering`
 puts the rows in order and finds the episodes' ends, and `finishing` makes the columns that are stored.

@@ -20,7 +20,7 @@ from mmreplay.formats._containers.image_files import as_images
 from mmreplay.formats._containers.source import ImportSource
 from mmreplay.formats._containers.values import flatten_tree
 from mmreplay.formats._reading import names
-from mmreplay.formats._reading.layout import Layout
+from mmreplay.formats._reading.layout import SourceLayout
 from mmreplay.formats._reading.segment_columns import SegmentColumns
 from mmreplay.formats._reading.selecting import as_mapping, children, find_nodes
 from mmreplay.formats._refusals import IdleOptionError, RefusalError, Remedy, leaving_out
@@ -58,7 +58,7 @@ class Segment:
     continues: bool = False
     may_hide_resets: bool = False
     labels: dict[str, Any] = field(default_factory=dict)
-    layout: Layout | None = None
+    layout: SourceLayout | None = None
     holds: str = ""
     theirs: Mapping[Path, str] = field(default_factory=dict)
     numbers: dict[str, int] = field(default_factory=dict)
@@ -98,7 +98,7 @@ class ImportContext:
     A reader runs twice with the same context: once to check the source, and once to store its steps.
     """
 
-    layout: Layout  # What the user has said.
+    layout: SourceLayout  # What the user has said.
     source: ImportSource
     has_several_sources: bool
     task_names: set[str]  # The top-level fields of the task, if it has any already.
@@ -111,7 +111,9 @@ class ImportContext:
     skipped: dict[str, str] = field(default_factory=dict)  # The reason for each array that is left out.
     seen_names: set[str] = field(default_factory=set)  # Every array or group that `--map` could name.
     used: set[str] = field(default_factory=set)  # The options that have had an effect.
-    layouts: list[tuple[Layout, str]] = field(default_factory=list)  # Each that was used, and where first.
+    layouts: list[tuple[SourceLayout, str]] = field(
+        default_factory=list
+    )  # Each that was used, and where first.
     unchecked: dict[str, None] = field(default_factory=dict)  # The keys say what the data could not confirm.
     attrs: dict[str, Any] = field(default_factory=dict)
     video_fields: set[Path] = field(default_factory=set)  # The fields that were decoded from video.
@@ -242,7 +244,7 @@ class ImportContext:
         return self.name_leaves(flatten_tree(tree), self.layout, renames or {})[0]
 
     def name_leaves(
-        self, leaves: dict[Path, Any], layout: Layout, renames: Mapping[Path, Path]
+        self, leaves: dict[Path, Any], layout: SourceLayout, renames: Mapping[Path, Path]
     ) -> tuple[SegmentColumns, dict[Path, str]]:
         """Do as `name_columns` does, and also return what the source calls each column."""
         arrays = self._find_arrays(leaves)
@@ -297,7 +299,7 @@ class ImportContext:
         lengths = leaves.pop(tuple(f"{name}{joint}lengths".split("/")))
         leaves[group] = kinds.as_ragged(values, lengths, is_utf8=name in self.utf8_groups)
 
-    def _as_column(self, value: Any, theirs: str, ours: Path, layout: Layout) -> Any:
+    def _as_column(self, value: Any, theirs: str, ours: Path, layout: SourceLayout) -> Any:
         """Turn text or image files into a column that can be stored. Return anything else as it is."""
         is_named = theirs in self.layout.map
         if isinstance(value, kinds.IncompleteColumn) and not (self.layout.rows or is_named):
@@ -319,7 +321,7 @@ class ImportContext:
 
 
 def _require_alike_observations(
-    columns: SegmentColumns, their_names: Mapping[Path, str], layout: Layout
+    columns: SegmentColumns, their_names: Mapping[Path, str], layout: SourceLayout
 ) -> None:
     """Refuse an option that would change only one of `obs` and `next_obs`."""
     for option in ("text", "ragged", "bgr"):

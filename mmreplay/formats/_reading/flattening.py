@@ -9,7 +9,7 @@ from mmreplay._util.trees import Path
 from mmreplay.formats._containers.columns import is_numeric, merge_first_axes, take_rows
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, Segment
-from mmreplay.formats._reading.layout import FINAL_ROW, NONZERO, Layout
+from mmreplay.formats._reading.layout import FINAL_ROW, NONZERO, SourceLayout
 from mmreplay.formats._reading.observations import ObservationIndex
 from mmreplay.formats._reading.segment_columns import SegmentColumns, is_wide, mark_last_rows, ring_order
 from mmreplay.formats._refusals import RefusalError, Remedy
@@ -29,7 +29,7 @@ class FlatRows:
         is_leftover: Whether each row lies after its episode, if (episodes, steps) come with their lengths.
     """
 
-    def __init__(self, context: ImportContext, segment: Segment, layout: Layout) -> None:
+    def __init__(self, context: ImportContext, segment: Segment, layout: SourceLayout) -> None:
         self.context, self.segment = context, segment
         self.streams: Ids | None = None
         self.shares_obs = False
@@ -87,7 +87,7 @@ class FlatRows:
             raise RefusalError(f"{self.segment.where} has no array {name!r} with one value in each row")
         return path
 
-    def _read_bounds(self, columns: SegmentColumns, way: str, name: str, layout: Layout) -> Mask:
+    def _read_bounds(self, columns: SegmentColumns, way: str, name: str, layout: SourceLayout) -> Mask:
         """Remove the array that lists the episodes' bounds, and return a mask of their last rows."""
         column = columns.pop(self.find(name, columns))
         listed = np.ravel(column[:]) if is_numeric(column) else np.full(1, np.nan)
@@ -179,7 +179,7 @@ def zero_if_unwritten(columns: SegmentColumns, room: int) -> SegmentColumns:
     return indicators | indicators.select("obs").with_length(room + 1).take(range(1, room + 1))
 
 
-def count_written(segment: Segment, layout: Layout) -> int:
+def count_written(segment: Segment, layout: SourceLayout) -> int:
     """Return the number of rows that `rows` says were written."""
     room = room_for_steps(segment)
     if layout.rows == NONZERO:
@@ -187,7 +187,7 @@ def count_written(segment: Segment, layout: Layout) -> int:
     return room if layout.rows is None else segment.stated_number(layout.rows)
 
 
-def _take_written(segment: Segment, layout: Layout) -> SegmentColumns:
+def _take_written(segment: Segment, layout: SourceLayout) -> SegmentColumns:
     """Return the written rows. Unless `rows` is a number, an extra row of `obs` stays if it is written."""
     columns, room = SegmentColumns(segment.columns), room_for_steps(segment)
     if layout.rows is None:

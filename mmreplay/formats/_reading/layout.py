@@ -1,4 +1,4 @@
-"""`Layout`, the explicit description of how steps lie in a source."""
+"""`SourceLayout`, the explicit description of how steps lie in a source."""
 
 import re
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ CHOICES = {"second_axis": ("envs", "steps", "batches", "values"), "padding": ("z
 _EPISODES = re.compile(r"flags|file|group|jumps|[1-9]\d{0,17}|(numbers|counter|starts|ends|lasts|lengths)=.+")
 
 Changes = dict[str, Any]
-"""The arguments of `Layout.updated`."""
+"""The arguments of `SourceLayout.updated`."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class SourceLayout:
     """The arguments of `import_data` that say how to read a source, under their names.
 
     The user gives some of them, and `formats/_proposing` fills in others from what the source shows.
@@ -48,7 +48,7 @@ class Layout:
     codec: Any = None
 
     @classmethod
-    def of_arguments(cls, **given: Any) -> "Layout":
+    def of_arguments(cls, **given: Any) -> "SourceLayout":
         """Check a user's arguments, and return their layout."""
         for name in ("text", "ragged", "bgr", "episodes"):
             items = given[name] if isinstance(given[name], (list, tuple)) else [given[name]]
@@ -80,7 +80,7 @@ class Layout:
                 raise ArgumentError(f"shuffled rows have no order, which {name} needs; give one of the two")
         return cls(**given)
 
-    def updated(self, **changes: Any) -> "Layout":
+    def updated(self, **changes: Any) -> "SourceLayout":
         """Return a layout with those changes. A dict or a tuple is added to what is there.
 
         None resets an option, or an entry of a dict.
@@ -111,7 +111,7 @@ class Layout:
         ]
 
 
-_NOTHING = Layout()
+_NOTHING = SourceLayout()
 
 
 def as_options(arguments: Mapping[str, Any]) -> list[str]:

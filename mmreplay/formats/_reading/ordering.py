@@ -12,7 +12,7 @@ from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.trees import Path
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.flattening import FlatRows
-from mmreplay.formats._reading.layout import FINAL_ROW, Layout
+from mmreplay.formats._reading.layout import FINAL_ROW, SourceLayout
 from mmreplay.formats._reading.names import LACKS_NEXT_OBS
 from mmreplay.formats._reading.observations import relink_runs
 from mmreplay.formats._reading.segment_columns import in_next_row, mark_last_rows, number_runs, read_flags
@@ -23,7 +23,7 @@ from mmreplay.formats._refusals import RefusalError, Remedy
 class StepPlan:
     """What the second pass needs to know of a segment. Its masks are in the order of `rows`."""
 
-    layout: Layout
+    layout: SourceLayout
     rows: Ids | None  # The rows that are steps, or None if all are, as they lie.
     stream_stops: Ids
     terminals: Mask
@@ -46,7 +46,7 @@ class RowOrder:
         used: The options that have found a row to act on.
     """
 
-    def __init__(self, flat: FlatRows, layout: Layout) -> None:
+    def __init__(self, flat: FlatRows, layout: SourceLayout) -> None:
         self.flat, self.segment, self.index = flat, flat.segment, flat.index
         self.layout, self.given = layout, flat.context.layout
         self.has_own_next_obs = bool(flat.index.pairs) and not flat.shares_obs

@@ -20,7 +20,7 @@ from mmreplay.formats._containers.unpickling import unpickle
 from mmreplay.formats._containers.values import flatten_tree, group_by_key, stack_values
 from mmreplay.formats._reading import names
 from mmreplay.formats._reading.context import ImportContext, keys_by_role
-from mmreplay.formats._reading.layout import EPISODE, Layout
+from mmreplay.formats._reading.layout import EPISODE, SourceLayout
 from mmreplay.formats._reading.numbered_columns import join_numbered_columns
 from mmreplay.formats._reading.selecting import as_mapping, children, find_nodes, length_of
 from mmreplay.formats._reading.words import likely_role
@@ -40,7 +40,7 @@ class SourcePart(NamedTuple):
     beside: Mapping[str, Any] = {}
 
 
-def find_parts(context: ImportContext, root: Any, layout: Layout, where: str) -> Iterator[SourcePart]:
+def find_parts(context: ImportContext, root: Any, layout: SourceLayout, where: str) -> Iterator[SourcePart]:
     """Yield the parts of one file."""
     patterns = [name for name in layout.map if EPISODE in name]
     above, _, last = (layout.key or "").rpartition("/")
@@ -88,7 +88,7 @@ def as_list(node: Any) -> list[Any]:
     return [item for item in node if item is not None] if isinstance(node, (list, tuple)) else []
 
 
-def likely_keys(node: Any, layout: Layout) -> dict[str, str]:
+def likely_keys(node: Any, layout: SourceLayout) -> dict[str, str]:
     """Map standard names to a tree's keys: those that `map` gives them, spell them, or suggest them."""
     keys = [key for key in as_mapping(node) if isinstance(key, str)]
     tops = ((theirs.partition("/")[0], ours.partition("/")[0]) for theirs, ours in layout.map.items())
@@ -96,7 +96,7 @@ def likely_keys(node: Any, layout: Layout) -> dict[str, str]:
     return {role: key for key in keys if (role := likely_role(key))} | keys_by_role(node) | chosen
 
 
-def row_lengths(tree: Any, role: str, layout: Layout) -> Any:
+def row_lengths(tree: Any, role: str, layout: SourceLayout) -> Any:
     """Return the length of the list in each row of the array that has a role, or None if it has no lists."""
     named = children(tree) if isinstance(tree, Mapping) or are_arrays(as_list(tree)) else {}
     key = likely_keys(named, layout).get(role, "")
@@ -118,7 +118,7 @@ def are_arrays(items: list[Any]) -> bool:
     return len(forms) > 1 and not is_step
 
 
-def _split_rows(node: Any, layout: Layout) -> Iterator[tuple[int, Any]] | None:
+def _split_rows(node: Any, layout: SourceLayout) -> Iterator[tuple[int, Any]] | None:
     """Return the rows of a table or of lists, each after its number. Return None for arrays with two axes."""
     items = as_list(node)
     if items and not are_arrays(items):
@@ -141,7 +141,7 @@ def _join_batches(context: ImportContext, rows: Iterator[tuple[int, Any]], where
     spools: dict[Path, RowSpool] = {}
     others: dict[Path, Any] = {}
     for number, row in rows:
-        for path, value in flatten_tree(as_tree(row, Layout(), where)).items():
+        for path, value in flatten_tree(as_tree(row, SourceLayout(), where)).items():
             if not is_numeric(value):
                 others[path] = value
                 continue
@@ -155,7 +155,7 @@ def _join_batches(context: ImportContext, rows: Iterator[tuple[int, Any]], where
     return nest((others | {path: spool.column() for path, spool in spools.items()}).items())
 
 
-def as_tree(node: Any, layout: Layout, where: str) -> dict[str, Any]:
+def as_tree(node: Any, layout: SourceLayout, where: str) -> dict[str, Any]:
     """Return a part as a dict of arrays or lists. The values of tuples and matrices go by their positions."""
     items = as_list(node)
     if len(items) > MOST_POSITIONS and isinstance(items[0], np.ndarray):
