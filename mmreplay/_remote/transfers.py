@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from errno import EINTR
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread, local
 from typing import Any, TypeVar
 
@@ -79,6 +79,19 @@ def start_thread(target: Callable[[], None], name: str) -> Thread | None:
     return thread
 
 
+def wait_for_item(queue: SimpleQueue[_T]) -> _T:
+    """Take the queue's next item, and let Ctrl-C end the wait.
+
+    A signal that comes just before a wait, or that reaches another thread, is handled only after that wait.
+    So each one is short.
+    """
+    while True:
+        try:
+            return queue.get(timeout=POLL_S)
+        except Empty:
+            continue
+
+
 def run_in_threads(
     work: Callable[[_T], _U], items: Iterable[_T], finished: Callable[[_T, _U], None], most: int = 1
 ) -> None:
@@ -115,7 +128,7 @@ def run_in_threads(
                 break
             threads.append(thread)
         for _ in range(count):
-            item, result, error = results.get()
+            item, result, error = wait_for_item(results)
             if error is not None:
                 for thread in threads:
                     thread.join()

@@ -18,7 +18,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from mmreplay._remote.transfers import Cancellation, start_thread
+from mmreplay._remote.transfers import Cancellation, start_thread, wait_for_item
 from mmreplay._sampling.own_writes import OwnWrites
 from mmreplay._sampling.picks.pick import Moves
 from mmreplay._sampling.random_state import DrawPosition, claim_tracker, random_at
@@ -123,7 +123,7 @@ class _BatchProducer:
         if not self.has_thread or (self.is_stopped and self.ready.empty()):
             return None
         self._wake()  # The last call may have been interrupted before it woke the thread.
-        prefetched = self.ready.get()
+        prefetched = wait_for_item(self.ready)
         self._wake()
         return prefetched
 

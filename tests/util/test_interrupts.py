@@ -21,15 +21,18 @@ def _steps(buffer, tmp_path, monkeypatch):
 
 
 @contextmanager
-def interrupted(relay, stalls):
-    """Freeze the relay at the first request that `stalls`, and press Ctrl-C. The body must raise that."""
+def interrupted(relay, stalls, thread=threading.current_thread):
+    """Freeze the relay at the first request that `stalls`, and press Ctrl-C. The body must raise that.
+
+    By default the signal reaches the relay's thread, which is the harder case: it breaks off no wait.
+    """
 
     def on_request(data):
         with turn:
             if relay.is_frozen or not stalls(data):
                 return None
             relay.is_frozen = True
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.pthread_kill(thread().ident, signal.SIGINT)
         return "freeze"
 
     def rescue():
@@ -92,7 +95,8 @@ def test_zarr_from_s3(buffer, s3, tmp_path):
     export_data(buffer, s3.url, format="zarr", storage_options=s3.options)
     with relay_to(s3.options["endpoint_url"]) as relay:
         slow = {"endpoint_url": f"http://127.0.0.1:{relay.port}", "config_kwargs": {"read_timeout": 3600}}
-        with interrupted(relay, lambda data: b"/rewards/c" in data):
+        # Here zarr-python does the waiting, and only a signal to the main thread ends that.
+        with interrupted(relay, lambda data: b"/rewards/c" in data, threading.main_thread):
             import_data(s3.url, tmp_path / "new", storage_options=s3.options | slow)
         eventually(no_transfer_runs)
 
