@@ -156,7 +156,8 @@ def append_a_source(world: World, rng: random.Random, number: int) -> None:
     buffer.task(IMPORTED, capacity=3 * SOURCE_STEPS, fields=fields, roles=FIELD_ROLES)
     rows = steps(np.full(SOURCE_STEPS, 1 + number % 7), 1 + np.arange(SOURCE_STEPS))
     np.savez(file, **{name: rows[name] for name in IMPORTED_FIELDS})
-    import_data(file, world.path, task=IMPORTED, append=True, map={"is_over": "terminals"})
+    # The task has no field in which an episode that ends by a jump could be marked as truncated.
+    import_data(file, world.path, task=IMPORTED, append=True, map={"is_over": "terminals"}, episodes="flags")
 
 
 def resize(world: World, rng: random.Random, number: int) -> None:
