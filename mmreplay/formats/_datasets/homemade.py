@@ -22,12 +22,11 @@ from mmreplay.formats._reading import names
 from mmreplay.formats._reading.cells import settle_cells
 from mmreplay.formats._reading.context import ImportContext, Segment, keys_by_role
 from mmreplay.formats._reading.layout import EPISODE, SourceLayout
-from mmreplay.formats._reading.parts import as_list, as_tree, find_parts
+from mmreplay.formats._reading.parts import SourcePart, as_list, as_tree, find_parts
 from mmreplay.formats._reading.selecting import children, find_nodes, gather_leaves, length_of
 from mmreplay.formats._refusals import RefusalError
 
 _LEFT_OUT: dict[Path, Path] = {("metadata",): (), ("meta",): ()}
-_FLAG_PATHS = [(name,) for name in names.FLAGS]
 _INSTRUCTIONS = ("instruction", "languageinstruction", "mission", "prompt")
 
 
@@ -81,25 +80,29 @@ def _read_tree(context: ImportContext, root: Any, layout: SourceLayout, where: s
     above = key.partition(EPISODE)[0].rpartition("/")[0]
     ((_, parent),) = context.find_key(root, above, where)
     sample = partial(_sample_of_steps, context, root, layout, where)
-    if EPISODE in (part := key[len(above) :].strip("/").partition("/")[0]) and part != EPISODE:
-        others = (name for name in children(parent) if not any(find_nodes({name: {}}, part, where)))
-        context.skipped |= dict.fromkeys(others, f"it is not named like {part}")
-    for name, node, is_group, beside in find_parts(context, root, layout, where):
+    if EPISODE in (pattern := key[len(above) :].strip("/").partition("/")[0]) and pattern != EPISODE:
+        others = (name for name in children(parent) if not any(find_nodes({name: {}}, pattern, where)))
+        context.skipped |= dict.fromkeys(others, f"it is not named like {pattern}")
+    for part in find_parts(context, root, layout, where):
+        node, is_group = part.node, part.is_group
         is_row_of_lists = is_group and layout.second_axis and not hasattr(root, "row")
         if is_row_of_lists or isinstance(node, (list, tuple)) or isinstance(parent, (list, tuple)):
             context.format = "lists"
         if is_group and _is_empty(node):
             continue
-        segment = _read_part(context, node, beside, layout, name, sample)
+        segment = _read_part(context, part, layout, sample)
         segment.holds, segment.may_hide_resets = "group" if is_group else "file", True
-        # A list's cursor lies beside it.
-        holder = node if isinstance(node, Mapping) else parent if isinstance(parent, Mapping) else {}
-        for key, value in (
-            {**getattr(holder, "attrs", {}), **children(holder)}.items() if not is_group else ()
-        ):
-            if isinstance(value, (int, np.integer, np.bool_)):
-                segment.numbers[key] = int(value)
+        if not is_group:  # A list's cursor lies beside it.
+            segment.numbers = _whole_numbers_in(node if isinstance(node, Mapping) else parent)
         yield segment
+
+
+def _whole_numbers_in(node: Any) -> dict[str, int]:
+    """Return the single whole numbers among a group's values and attributes."""
+    values = {**getattr(node, "attrs", {}), **children(node)} if isinstance(node, Mapping) else {}
+    return {
+        key: int(value) for key, value in values.items() if isinstance(value, (int, np.integer, np.bool_))
+    }
 
 
 def _is_empty(node: Any) -> bool:
@@ -125,15 +128,9 @@ def _sample_of_steps(context: ImportContext, root: Any, layout: SourceLayout, wh
     return flatten_tree(as_tree(steps if are_lists else nodes[0], layout, where))
 
 
-def _read_part(
-    context: ImportContext,
-    node: Any,
-    beside: Mapping[str, Any],
-    layout: SourceLayout,
-    where: str,
-    sample: Any,
-) -> Segment:
+def _read_part(context: ImportContext, part: SourcePart, layout: SourceLayout, sample: Any) -> Segment:
     """Name a part's columns, by what the user has said and else by what is proposed."""
+    where, node, _, beside = part
     tree, given = as_tree(node, layout, where), context.layout
     chosen = {entry.partition("/")[0] for entry in layout.map}
     for key, value in tree.items():
@@ -148,7 +145,8 @@ def _read_part(
     if "compress_len" in tree and getattr(node, "attrs", {}).get("compress") and given.codec != KEEP:
         layout = layout.updated(bgr=("observations/images",))  # Mobile ALOHA gives RGB to OpenCV's encoder.
     leaves = gather_leaves(leaves, layout.map, where)
-    has_flags = any(path[:1] in _FLAG_PATHS for path in names.rename_paths(leaves, layout.map, {}).values())
+    renamed = names.rename_paths(leaves, layout.map, {}) if beside else {}
+    has_flags = any(ours[0] in names.FLAGS for ours in renamed.values() if ours)
     for key, value in beside.items():
         # Beside flags for each step, an episode's own flag would be a second array of that name.
         if np.isscalar(value) and key not in tree and not (has_flags and names.role_of(key)):

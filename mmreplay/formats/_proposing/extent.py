@@ -25,9 +25,16 @@ _CURSORS = ("ptr", "pos", "position", "idx", "index", "cursor", "top", "ctr", "p
 _COUNTERS = ("ptr", "ctr", "cursor", "pointer", "nextidx", "memcntr", "memcounter", "buffercounter")
 _SIZES = ("size", "crtsize", "currentsize", "cursize", "nstored", "numstored", "storedsteps")
 _LAST_OBS = [word + obs for word in ("last", "final", "terminal") for obs in ("obs", "observation")]
-_BOUNDS = {"lengths": ("length", "len"), "starts": ("start", "startidx", "startindic"), "ends": ("end",)}
+_BOUNDS_WORDS = {
+    "lengths": ("length", "len"),
+    "starts": ("start", "startidx", "startindic"),
+    "ends": ("end",),
+}
 _BOUNDS_PREFIXES = ("episode", "ep", "traj", "trajectory", "path", "")
-_LENGTHS = tuple(prefix + word for prefix in _BOUNDS_PREFIXES for word in _BOUNDS["lengths"])
+_BOUNDS = {
+    way: [prefix + word for prefix in _BOUNDS_PREFIXES for word in words]
+    for way, words in _BOUNDS_WORDS.items()
+}
 
 
 def propose(context: ImportContext, segment: Segment, layout: SourceLayout) -> SourceLayout:
@@ -109,7 +116,7 @@ def _with_last_observations(segment: Segment, layout: SourceLayout) -> SourceLay
 def _find_row_lengths(segment: Segment) -> tuple[str, ...]:
     """Find the array that says how much of each row of (episodes, steps) is used."""
     shape = leading_shape(segment.columns) or (0, 0)
-    for path in segment.columns.named(_LENGTHS):
+    for path in segment.columns.named(_BOUNDS["lengths"]):
         column = segment.columns[path]
         if column.shape == shape[:1] and column.dtype.kind in "iu" and np.max(column[:]) <= shape[1]:
             return (f"lengths={segment.their_name(path)}",)
@@ -122,8 +129,8 @@ def _find_listed_bounds(segment: Segment, layout: SourceLayout) -> tuple[str, ..
     for path, column in segment.columns.items():
         if len(path) > 1 or not is_numeric(column) or is_wide(column):
             continue
-        for way, words in _BOUNDS.items() if 0 < column.shape[0] < room_for_steps(segment) else ():
-            if is_spelled(path[0], [prefix + word for prefix in _BOUNDS_PREFIXES for word in words]):
+        for way, spellings in _BOUNDS.items() if 0 < column.shape[0] < room_for_steps(segment) else ():
+            if is_spelled(path[0], spellings):
                 listed, count = np.ravel(column[:]), count_written(segment, layout)
                 last = listed.sum() if way == "lengths" else listed.max()
                 if way == "ends" and last == count - 1:

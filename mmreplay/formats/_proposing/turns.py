@@ -102,7 +102,7 @@ def _count_envs_by_next_obs(where: str, index: ObservationIndex, ends: Mask) -> 
 def _refuse_if_steps_repeat(order: RowOrder) -> None:
     """Refuse a count of steps that has each value in N rows, as a row for each agent gives."""
     for path in order.flat.columns.named(names.STEP_COUNTERS):
-        runs = np.diff(np.flatnonzero(order.values(path)[1:] != order.values(path)[:-1]), prepend=-1)
+        runs = np.diff(np.flatnonzero(order.counted_ends("numbers", path)), prepend=-1)
         if len(runs) > 2 and runs[0] > 1 and (runs == runs[0]).all():
             cause = f"{order.segment.their_name(path)} in {order.segment.where} has {runs[0]} rows a step"
             raise RefusalError(cause, _taking_turns(int(runs[0])), Remedy("If it is one environment", envs=1))

@@ -67,9 +67,10 @@ class RowOrder:
         self.terminals, self.truncations = self._find_ends()
         if "jumps" in layout.episodes and self.index.pairs:
             note = "{} steps are marked as truncated, since the following obs is not their next_obs"
-            self.notes[note] = [self.jumps.sum()]
-            self.used |= {"--episodes jumps"} if self.jumps.any() else set()
-            self.truncations |= self.jumps
+            jumps = self.jumps
+            self.notes[note] = [jumps.sum()]
+            self.used |= {"--episodes jumps"} if jumps.any() else set()
+            self.truncations |= jumps
 
     def plan(self) -> StepPlan:
         kept = {tuple(name.split("/")): mask for name, mask in self.flags.items() if name not in names.FLAGS}
