@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from mmreplay._fields.columns import ColumnSet
-from mmreplay._format.layout import StoredField
+from mmreplay._format.stored_field import StoredField
 from mmreplay._kernel import core
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path

@@ -34,8 +34,11 @@ IDENTITIES = "identities"
 WHOLE_UPDATES = "whole-updates"
 """Mutable values have checksums and an update journal. An older writer would bypass both."""
 
+ELEMENT_NAMES = "element-names"
+"""The elements of a field have names. An older writer would drop them from the record."""
+
 _KNOWN = frozenset(
-    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, WHOLE_UPDATES, *ENDS.values()}
+    {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, WHOLE_UPDATES, ELEMENT_NAMES, *ENDS.values()}
     | {LABELS, CONSUMERS, UPDATED_ATTRS, METADATA_JOURNALS}
 )
 

@@ -10,8 +10,9 @@ import numpy as np
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, seal, unseal
 from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
-from mmreplay._format.layout import Kinds, Layout
+from mmreplay._format.layout import Layout
 from mmreplay._format.names import SPARE_RECORD, ZARR_JSON, escape
+from mmreplay._format.stored_field import Kinds
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay._util.trees import field_path
