@@ -14,6 +14,8 @@ from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
 
 _IDS = ("ids",)  # The path of the column that holds the steps' ids.
+# The column with each step's position in its episode. A field of that name comes first.
+POSITIONS = "episode_positions"
 
 
 class StepColumns(Mapping[str, Any]):
@@ -22,6 +24,8 @@ class StepColumns(Mapping[str, Any]):
     A field is read only when it is asked for. Mutable fields are refused, since a step is tested only once.
     `id_offset` is added to a shard's ids to give those of its cluster. With `prefix`, the object stands for
     that group of fields.
+
+    The column `episode_positions` is there when it is asked for. It is not listed, since no batch has it.
     """
 
     def __init__(self, steps: Steps, start: int, stop: int, id_offset: int, prefix: Path = ()) -> None:
@@ -46,10 +50,17 @@ class StepColumns(Mapping[str, Any]):
     def __getitem__(self, key: str | Path) -> Any:
         steps = self._steps
         path = resolve_path(steps.fields, self._prefix + field_path(key))
-        if path != _IDS and steps.paths_under(path) != [path]:
+        if self._is_computed(path):
+            return self._read(path)
+        if steps.paths_under(path) != [path]:
             return StepColumns(steps, *self._range, self._id_offset, path)
-        values = self._read(path)
-        return values if path == _IDS else steps.fields[path].form.to_batch(values)
+        return steps.fields[path].form.to_batch(self._read(path))
+
+    def _is_computed(self, path: Path) -> bool:
+        """Whether a column comes from the index, and not from a field."""
+        if path == (POSITIONS,):
+            return all(field[0] != POSITIONS for field in self._steps.fields)
+        return path == _IDS
 
     def for_filter(self, name: ColumnName) -> LabelColumn:
         """Return one value for each step. A field is read once, however often a filter names it."""
@@ -65,7 +76,7 @@ class StepColumns(Mapping[str, Any]):
         if path not in fields:
             paths = {"/".join(each): each for each in (*fields, _IDS)}
             path = paths.get(_match_name("/".join(path), paths) or "", path)
-        if path == _IDS:
+        if self._is_computed(path):
             return path
         try:
             is_group = self._steps.paths_under(path) != [path]
@@ -78,6 +89,8 @@ class StepColumns(Mapping[str, Any]):
     def _read(self, path: Path) -> Array:
         if path == _IDS:
             return np.arange(*self._range) + self._id_offset
+        if self._is_computed(path):
+            return self._steps.links.positions(np.arange(*self._range))
         if self._steps.fields[path].mutable:
             raise ArgumentError(
                 f"where= cannot follow {format_path(path)}, which is mutable; label the episodes instead"
