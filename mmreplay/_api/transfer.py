@@ -34,7 +34,7 @@ def transfer(source: LocalSteps, target: TaskHandle, only_new: bool) -> int:
     """
     target.refresh(writing=True)  # This refuses a buffer that is open for reading only.
     reading = TimelineGuard(handle_of(source).buffer, "the copy")
-    dest = _SharedDestination(target)
+    dest = SharedDestination(target)
     if not only_new:
         with reading, dest.guard:
             chosen = _prepare(source, target, dest)
@@ -56,7 +56,7 @@ def _copy_blocks(
     source: LocalSteps,
     reading: TimelineGuard,
     chosen: StepsToCopy,
-    dest: "_SharedDestination",
+    dest: "SharedDestination",
     earlier: StepIndex | None,
 ) -> int:
     """Copy the chosen steps with their labels, and return their number.
@@ -85,7 +85,7 @@ def _labels_of(source: LocalSteps) -> dict[str, Label]:
     return {name: label for name, label in handle_of(source).log().labels.now().items() if name != DISCARDED}
 
 
-def _prepare(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination") -> StepsToCopy:
+def _prepare(source: LocalSteps, target: TaskHandle, dest: "SharedDestination") -> StepsToCopy:
     """Get the target ready for the copy, and return the steps to copy.
 
     Refuse a copy that cannot work. Give the target those of the source's fields, roles, `ends`, `jumps` and
@@ -93,8 +93,7 @@ def _prepare(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination")
     """
     origin = handle_of(source)
     ours, theirs = dest.log(), origin.log()
-    if (origin.buffer.path, origin.id) == (target.buffer.path, target.id):
-        raise ArgumentError(f"task {target.name!r} cannot be extended from itself; copy into another")
+    require_other_task(origin, target)
     our_attrs, their_attrs = ours.current_attrs(), theirs.current_attrs()
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
     require_compatible(ours.labels.now(), theirs.labels.now())
@@ -110,7 +109,12 @@ def _prepare(source: LocalSteps, target: TaskHandle, dest: "_SharedDestination")
     return chosen
 
 
-class _SharedDestination:
+def require_other_task(origin: TaskHandle, target: TaskHandle) -> None:
+    if (origin.buffer.path, origin.id) == (target.buffer.path, target.id):
+        raise ArgumentError(f"task {target.name!r} cannot be extended from itself; copy into another")
+
+
+class SharedDestination:
     """A `Destination` that other threads and processes may write to and change during the copy.
 
     It takes no write after a rewind, since the ids that the copier holds would then mean other steps.

@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, Literal, get_args
 
 from mmreplay._schema.flags import Ends
@@ -118,6 +119,16 @@ def _are_alike(one: Any, other: Any) -> bool:
     if isinstance(one, (int, float)) and isinstance(other, (int, float)):
         return math.isclose(one, other, rel_tol=1e-6)  # One of them may have been a float32.
     return bool(one == other)
+
+
+def thinned_rate(rate: Any, stride: Fraction | None) -> Any:
+    """Return the rate of a copy that has one step for every `stride` steps, or None if that is unknown."""
+    if stride == 1:
+        return rate
+    if stride is None or not isinstance(rate, (int, float)):
+        return None
+    thinned = float(Fraction(rate) / stride)
+    return int(thinned) if thinned.is_integer() else thinned
 
 
 def rate_to_adopt(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:

@@ -166,6 +166,29 @@ def require_intact(access: LogAccess, ids: Ids) -> None:
             pass
 
 
+def read_checked(log: TaskLog, ids: Ids) -> dict[Path, Array]:
+    """Return new arrays with the values of steps as they are stored, or raise `DamagedError`.
+
+    The ids must be ascending, and may lie far apart: the rows between them are checked a block at a time.
+    """
+    starts = np.flatnonzero(np.diff((ids - ids[0]) // _block_rows(log))) + 1
+    parts = [_read_checked(log, block) for block in np.split(ids, starts)]
+    return {path: np.concatenate([part[path] for part in parts]) for path in log.fields}
+
+
+def for_fields(
+    log: TaskLog, ids: Ids, as_stored: Mapping[Path, Array], dest_fields: Mapping[Path, Field]
+) -> dict[Path, Any]:
+    """Return the stored values of these steps in the form that the destination's fields take."""
+    values: dict[Path, Any] = dict(as_stored)
+    for path, field in log.fields.items():
+        if is_stored_encoded(field):
+            # A value is decoded only where it must be, since encoding an image again loses quality.
+            can_stay_encoded = path in dest_fields and have_same_encoding(field, dest_fields[path])
+            values[path] = PreEncoded(values[path]) if can_stay_encoded else log.take(path, ids)
+    return values
+
+
 def _block_rows(log: TaskLog) -> int:
     step_bytes = sum(field.row_bytes for field in log.fields.values())
     return max(_BLOCK_BYTES // max(step_bytes, _LEAST_ROW_BYTES), 1)
@@ -173,12 +196,7 @@ def _block_rows(log: TaskLog) -> int:
 
 def _read_block(log: TaskLog, ids: Ids, steps: StepsToCopy, dest_fields: Mapping[Path, Field]) -> StepBlock:
     """Read and check these steps, with their values in the form that the destination's fields take."""
-    values: dict[Path, Any] = _read_checked(log, ids)
-    for path, field in log.fields.items():
-        if is_stored_encoded(field):
-            # A value is decoded only where it must be, since encoding an image again loses quality.
-            can_stay_encoded = path in dest_fields and have_same_encoding(field, dest_fields[path])
-            values[path] = PreEncoded(values[path]) if can_stay_encoded else log.take(path, ids)
+    values = for_fields(log, ids, _read_checked(log, ids), dest_fields)
     first, last = int(ids[0]), int(ids[-1]) + 1
     links = log.link_rows(first, last)
     rows = ids - first
