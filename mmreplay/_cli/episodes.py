@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -11,68 +10,33 @@ import numpy as np
 
 import mmreplay
 from mmreplay._api import internal
+from mmreplay._api.selection import Selection
+from mmreplay._cli.filtering import (
+    as_usage_error,
+    episodes_meeting,
+    filter_mask,
+    first_ids_meeting,
+    known_column,
+    where_option,
+)
 from mmreplay._cli.options import flag_option, json_option, pairs_option, task_option
 from mmreplay._cli.output import counted, say
-from mmreplay._conditions.columns import EpisodeColumns
-from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_filter, parse_number
-from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label, LabelColumn
-from mmreplay._util.arrays import Ids, Mask
+from mmreplay._conditions.columns import POSITIONS, EpisodeColumns
+from mmreplay._conditions.filters import ColumnName, Filter, parse_bool, parse_number
+from mmreplay._schema.labels import ALL_FALSE, DISCARDED, KIND_NAMES, Label
+from mmreplay._schema.semantics import RATE, Jumps
+from mmreplay._util.arrays import Ids
 from mmreplay._util.text import printable
 from mmreplay.errors import ArgumentError, EmptyError, IdError
 from mmreplay.formats._opening import only_task
 
-
-@contextmanager
-def _as_usage_error() -> Iterator[None]:
-    """Turn an `ArgumentError` into click's error for bad usage, which has the exit status 2."""
-    try:
-        yield
-    except ArgumentError as error:
-        raise click.UsageError(str(error)) from None
-
-
-def _parse_filter(_: click.Context, __: click.Parameter, text: str | None) -> Filter | None:
-    with _as_usage_error():
-        return None if text is None else parse_filter(text)
-
-
-def _known_column(columns: EpisodeColumns, name: ColumnName) -> LabelColumn:
-    """Return a column's values, and the mask of those that are set. An unknown column is a usage error.
-
-    A selection accepts an unknown label, which may be set later. A command runs once, so it refuses one.
-    """
-    if columns.resolve_name(name) is None:
-        raise click.UsageError(
-            f"the episodes have no column {'/'.join(name.path)!r:.60}; they have {', '.join(columns.names)}"
-        )
-    return columns.for_filter(name)
-
-
-def _filter_mask(columns: EpisodeColumns, where: Filter) -> Mask:
-    """Return the mask of the episodes that meet the filter."""
-    with _as_usage_error():
-        return where.evaluate(lambda name: _known_column(columns, name)).true
-
-
-def _first_ids_meeting(task: mmreplay.Task, where: Filter, with_discarded: bool) -> Ids:
-    """Return the first ids of the task's episodes that meet the filter."""
-    columns = internal.episode_table(task, with_discarded)
-    return np.asarray(columns.builtin["first_ids"][_filter_mask(columns, where)])
-
-
-_where_option = click.option(
-    "--where",
-    metavar="FILTER",
-    callback=_parse_filter,
-    help="Only the episodes that meet it, such as 'returns > 10 and operator = left'.",
-)
 _ids_argument = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**62 - 1))
 
 
 @click.command()
 @click.argument("path")
 @task_option
-@_where_option
+@where_option
 @click.option("--sort", metavar="COLUMN", help="The column to sort by, lowest first. By default first_ids.")
 @flag_option("--reverse", help="List the highest, or the newest, first.")
 @click.option("--limit", type=click.IntRange(0), help="Show only this many.")
@@ -93,7 +57,7 @@ def episodes(
         table = internal.episode_table(only_task(buffer, task), with_discarded)
     order = _sort_order(table, sort or "first_ids", reverse)
     if where is not None:
-        order = order[_filter_mask(table, where)[order]]
+        order = order[filter_mask(table, where)[order]]
     order = order[:limit]
     columns = {name: _column_values(table, name, order) for name in table.names}
     if as_json:
@@ -108,7 +72,7 @@ def episodes(
 
 def _sort_order(table: EpisodeColumns, column: str, reverse: bool) -> Ids:
     """Return the table's row numbers, sorted by a column. The rows without a value come last."""
-    keys, is_set = _known_column(table, ColumnName((column,)))
+    keys, is_set = known_column(table, ColumnName((column,)))
     order = np.argsort(keys, kind="stable")
     if reverse:
         order = order[::-1]
@@ -150,7 +114,7 @@ def _label_episodes(
         raise click.UsageError("name the episodes either by the ids of steps, or with --where")
     if evicted := [id for id in ids if id < task.start]:
         raise IdError(f"step {evicted[0]} was evicted; task {task.name!r} begins at step {task.start}")
-    steps = np.array(ids) if where is None else _first_ids_meeting(task, where, with_discarded=True)
+    steps = np.array(ids) if where is None else first_ids_meeting(task, where, with_discarded=True)
     task.label(steps, **labels)
     count = len(np.unique(internal.episode_first_ids(task, steps)))
     return f"{counted(count, 'episode')} of task {task.name!r}"
@@ -161,7 +125,7 @@ def _label_episodes(
 @_ids_argument
 @pairs_option("--set", "labels", metavar="NAME=VALUE", required=True, help="A label. May be repeated.")
 @task_option
-@_where_option
+@where_option
 def label(
     path: str, ids: tuple[int, ...], labels: dict[str, str], task: str | None, where: Filter | None
 ) -> None:
@@ -196,7 +160,7 @@ def _parse_label_value(name: str, text: str, stored: Label | None) -> Any:
 @click.argument("path")
 @_ids_argument
 @task_option
-@_where_option
+@where_option
 @flag_option("--undo", help="Bring the episodes back.")
 def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | None, undo: bool) -> None:
     """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
@@ -209,26 +173,67 @@ def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | N
 @click.argument("path")
 @click.argument("dest")
 @task_option
-@_where_option
+@where_option
+@click.option(
+    "--steps",
+    metavar="FILTER",
+    help="Only the steps that meet it, such as 'speed > 0 and episode_positions >= 5'.",
+)
+@click.option(
+    "--every", metavar="N", type=click.IntRange(1, 2**30), help="Only every Nth step of each episode."
+)
+@flag_option("--join", help="Make one ended episode of the steps that are left of each.")
+@click.option(
+    "--jumps",
+    type=click.Choice(["allow"]),
+    help="Let the task in DEST have episodes in which obs is not the last next_obs.",
+)
 @click.option("--as", "name", help="The task's name in DEST. By default the same.")
 @flag_option("--append", help="Add the steps that it lacks to a task that has some.")
 def copy(
-    path: str, dest: str, task: str | None, where: Filter | None, name: str | None, append: bool
+    path: str,
+    dest: str,
+    task: str | None,
+    where: Filter | None,
+    steps: str | None,
+    every: int | None,
+    join: bool,
+    jumps: Jumps | None,
+    name: str | None,
+    append: bool,
 ) -> None:
-    """Copy a task, or the episodes that meet a filter, into a task of the buffer DEST."""
+    """Copy a task, or the episodes and steps that meet filters, into a task of the buffer DEST."""
+    if every is not None and not join:
+        raise click.UsageError("--every needs --join, since each step would otherwise be cut from the next")
     with mmreplay.open(path, "r") as buffer:
-        source = original = only_task(buffer, task)
-        if where is not None:
-            source = original.select(episodes=_first_ids_meeting(original, where, with_discarded=False))
-        if not len(source):
-            lacking = "step" if where is None else "episode that meets the filter"
-            raise EmptyError(f"task {original.name!r} has no {lacking}")
+        original = only_task(buffer, task)
+        source = _steps_to_copy(original, where, steps, every)
         with mmreplay.open(dest) as other:
             name = original.name if name is None else name
-            target = other[name] if name in other else other.task(name, attrs=original.attrs)
+            # Joined steps may have a lower rate, which `extend_from` works out.
+            attrs = {key: value for key, value in original.attrs.items() if not (join and key == RATE)}
+            target = other[name] if name in other else other.task(name, attrs=attrs)
             if target.stop and not append:
                 raise ArgumentError(
                     f"task {name!r} in {dest} has steps already; choose a name with --as, or pass --append"
                 )
-            count = target.extend_from(source, only_new=append)
+            if jumps is not None:
+                target = other.task(name, jumps=jumps)
+            count = target.extend_from(source, only_new=append, join=join)
             say(f"copied {count} steps to task {name!r} in {dest}")
+
+
+def _steps_to_copy(
+    task: mmreplay.Task, where: Filter | None, steps: str | None, every: int | None
+) -> mmreplay.Task | Selection:
+    """Return what the options of `copy` leave of a task. Raise `EmptyError` if that is nothing."""
+    source = task if where is None else episodes_meeting(task, where)
+    if steps is not None:
+        with as_usage_error():
+            source = source.select(steps)
+    if every is not None:
+        source = source.select(lambda columns: columns[POSITIONS] % every == 0)
+    if not len(source):
+        lacking = "step" if source is task else "step that meets the filter"
+        raise EmptyError(f"task {task.name!r} has no {lacking}")
+    return source

@@ -1,18 +1,22 @@
 """The commands that record steps, or write them out: `record`, `export` and `report`."""
 
 import importlib.util
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
 import numpy as np
 
 import mmreplay
+from mmreplay._api.selection import Selection
+from mmreplay._cli.filtering import episodes_meeting, where_option
 from mmreplay._cli.options import codec_option, flag_option, storage_option, task_option
 from mmreplay._cli.output import progress_bar, say
+from mmreplay._conditions.filters import Filter
 from mmreplay._util.urls import redact_url
 from mmreplay.formats import export_data, write_report
 from mmreplay.formats._exporting import WRITERS
+from mmreplay.formats._opening import only_task
 
 
 @click.command()
@@ -88,14 +92,20 @@ def _make_envs(env_id: str, num_envs: int, atari_preprocessing: bool) -> Any:
 @click.argument("dest")
 @click.option("--format", type=click.Choice(list(WRITERS)), help="By default, DEST's suffix decides.")
 @task_option
+@where_option
 @flag_option("--replace", help="Replace a file, or an earlier export, at DEST.")
 @click.option("--fps", type=float, help="For LeRobot: the steps a second; by default the attr fps.")
 @click.option("--instruction", metavar="FIELD", help="For LeRobot: the text field that holds the tasks.")
 @storage_option
-def export(path: str, dest: str, **options: Any) -> None:
-    """Write a task in another format, episode by episode."""
-    with progress_bar("exporting", in_bytes=True) as show:
-        result = export_data(path, dest, progress=show, **options)
+def export(path: str, dest: str, where: Filter | None, **options: Any) -> None:
+    """Write a task, or the episodes that meet a filter, in another format."""
+    with ExitStack() as stack:
+        source: str | Selection = path
+        if where is not None:
+            buffer = stack.enter_context(mmreplay.open(path, "r"))
+            source = episodes_meeting(only_task(buffer, options.pop("task")), where)
+        with progress_bar("exporting", in_bytes=True) as show:
+            result = export_data(source, dest, progress=show, **options)
     for note in result.notes:
         say(f"note: {note}")
     say(f"{redact_url(dest)}: {result.steps} steps in {result.episodes} episodes, as {result.format}")

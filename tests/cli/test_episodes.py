@@ -233,3 +233,37 @@ def test_a_source_of_another_rate_is_not_appended(run, task, tmp_path):
         other.task("a", attrs={"fps": 10}).extend(episodic(0, 10))
         message = run("copy", tmp_path / "other", "--append", status=1)
         assert all(part in message for part in ("fps", "10", "50", "task 'a'")) and len(other["a"]) == 10
+
+
+def test_copy_filters_thins_and_joins_steps(run, task, tmp_path):
+    task.update_attrs(fps=50)
+    other, trimmed = (
+        tmp_path / "other",
+        ("--where", "success", "--steps", "episode_positions between 2 and 6"),
+    )
+    assert "copied 10 steps" in run("copy", other, *trimmed, "--as", "cut")
+    assert "copied 10 steps" in run("copy", other, *trimmed, "--join", "--as", "trimmed")
+    for count in (25, 0):
+        assert f"copied {count} steps" in run("copy", other, "--every", 2, "--join", "--append")
+    with mr.open(other, "r") as copies:
+        assert copies["cut"].episodes()["lengths"].tolist() == []
+        assert copies["trimmed"].episodes()["score"].tolist() == [0.5, 3]
+        assert copies["a"].read()["actions"].tolist() == [*range(0, 50, 2)]
+        assert (copies["trimmed"].attrs["fps"], copies["a"].attrs["fps"]) == (50, 25)
+    assert "needs --join" in run("copy", other, "--every", 2, status=2)
+    assert "no field speed" in run("copy", other, "--steps", "speed > 0", status=2)
+    assert "no step that meets" in run("copy", other, "--steps", "actions > 99", status=1)
+
+
+def test_the_remedy_for_jumps_works(run, task, tmp_path):
+    task.add_field("next_obs", task.fields["obs"], task.read()["obs"] + 1)
+    command = ("copy", tmp_path / "other", "--every", 2, "--join")
+    assert "--jumps allow" in run(*command, status=1)
+    assert "copied 25 steps" in run(*command, "--jumps", "allow")
+
+
+def test_export_takes_a_filter(run, tmp_path):
+    assert "20 steps in 2 episodes" in run("export", tmp_path / "a.npz", "--task", "a", "--where", "success")
+    assert np.load(tmp_path / "a.npz")["actions"].tolist() == [*range(10), *range(20, 30)]
+    assert "no episode that meets" in run("export", tmp_path / "b.npz", "--where", "score > 9", status=1)
+    assert "no column" in run("export", tmp_path / "b.npz", "--where", "grade = 1", status=2)
