@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from mmreplay._codecs import parse_codec
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
+from mmreplay._format.features import ELEMENT_NAMES
 from mmreplay._format.names import escape
 from mmreplay._schema.fields import Field
 from mmreplay._util.arguments import whole_number
@@ -66,7 +67,10 @@ class StoredField(ABC):
     @lazy_property
     def array(self) -> ArraySpec:
         """The array that bears the field's name. It holds the values, or references into `data`."""
-        return self._array()
+        array = self._array()
+        if self.field.names:
+            return replace(array, attributes=(*array.attributes, ("element_names", self.field.names)))
+        return array
 
     def _array(self) -> ArraySpec:
         """Build `array`. A kind overrides this to change it."""
@@ -94,7 +98,10 @@ class StoredField(ABC):
     @property
     def features(self) -> set[str]:
         """The features that a record with this field must list."""
-        return {self.feature} if self.feature else set()
+        features = {self.feature} if self.feature else set()
+        if self.field.names:
+            features.add(ELEMENT_NAMES)
+        return features
 
     def document(self) -> dict[str, Any]:
         """Return what the task's record says about the field."""
@@ -114,6 +121,8 @@ class StoredField(ABC):
         }
         if self.feature:
             document["kind"] = self.feature
+        if field.names:
+            document["names"] = field.names
         return document
 
     def with_details(self, document: dict[str, Any]) -> Self:
@@ -127,7 +136,7 @@ Kinds = Sequence[type[StoredField]]
 
 def decode_field(directory: str, document: dict[str, Any], kinds: Kinds) -> StoredField:
     """Parse what `StoredField.document` returned, for the task in `directory`. Raise if it is damaged."""
-    field = Field(document["shape"], document["dtype"])
+    field = Field(document["shape"], document["dtype"], names=document.get("names"))
     default = None
     if document["default"] is not None:
         default = field.form.from_bytes(bytes.fromhex(document["default"]))

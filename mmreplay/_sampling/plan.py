@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mmreplay._sampling.steps import Gatherer, Steps
+from mmreplay._schema.element_names import KnownNames, names_by_path
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, field_path, format_path, resolve_path
 from mmreplay.errors import ArgumentError
@@ -84,7 +85,9 @@ class FieldChoice:
         self.rows = FieldRows(steps, paths)
         self.names = frozenset(path[0] for path in paths)
         self.descriptions = {path: f"{f.dtype.name} {f.shape}" for path, f in self.rows.fields.items()}
-        self.signature = repr(self.descriptions)  # Tasks with equal signatures can share a batch.
+        self.element_names = names_by_path(self.rows.fields)
+        # Tasks with equal signatures can share a batch.
+        self.signature = repr((self.descriptions, self.element_names))
         self.last_checked: object = None  # The options that were last found to suit these fields.
         self.cache: dict[object, Any] = {}  # Views keep here what they work out only once.
 
@@ -114,7 +117,7 @@ def choice_like(
     """Return the task's chosen fields in the order of `first`, which is the choice of a batch's first task.
 
     Raise an `ArgumentError` if the two tasks' fields differ. The error calls them `first_name` and `name`.
-    With `any_dtype`, numbers may differ in their dtypes.
+    With `any_dtype`, numbers may differ in their dtypes. One of the two may lack the names of elements.
     """
     choice = choice_of(steps, prefixes)
     for path in first.descriptions | choice.descriptions:
@@ -125,4 +128,13 @@ def choice_like(
                 f"{choice.descriptions.get(path, 'absent')} in {name}; name the fields that they share "
                 "in fields=, or sample them apart"
             )
+    if first.element_names and choice.element_names:
+        known = names_of_batch()
+        known.add(first.element_names, first_name)
+        known.add(choice.element_names, name)
     return choice_of(steps, first.paths)
+
+
+def names_of_batch() -> KnownNames:
+    """Return a new `KnownNames`, to which the `element_names` of a batch's tasks can be added."""
+    return KnownNames("leave that field out with fields=, or sample them apart")

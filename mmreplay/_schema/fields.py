@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmreplay._codecs import ImageCodec, canonical_codec, parse_codec
+from mmreplay._schema.element_names import checked_names, describe_conflict
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.forms import MAX_ROW_BYTES, TEXT_DTYPE, TextForm, ValueForm, form_for
 from mmreplay._util.arguments import checked_flag, whole_number
@@ -60,6 +61,14 @@ class Field(metaclass=PicklesByPublicName):
     it is older than `<name>`, it keeps its own options. The Gymnasium fields switch `dedupe` on for images.
     Fields that are inferred from a first write are plain.
 
+    **Names.** A vector may have a name for each element, such as a robot's joints. Imports fill them in, and
+    exports and the report use them. A `next_<name>` of the same shape gets the names of `<name>`, unless it
+    has its own. Fields that differ in their names are not equal.
+
+    A field without names fits any names: you can resume a task with it, and tasks with and without names can
+    share a batch. A task keeps the names that it was created with, or stays without. If both sides have
+    names, they must be the same and in the same order, or you get an `ArgumentError`.
+
     Args:
         shape: The shape of one value: a tuple, a length, or () for a scalar. A first size of None makes the
             field ragged.
@@ -71,6 +80,8 @@ class Field(metaclass=PicklesByPublicName):
         dedupe: Whether to avoid storing a frame again that its stream has just stored. On `<name>`, that
             covers `next_<name>` too.
         stack, stack_axis: For `dedupe`: a value is that many frames, along that axis.
+        names: For a vector of a fixed length, a list with a name for each element. There may be 4,096, of 1
+            to 256 characters each, and a name may occur twice. The attribute is a tuple, or None.
 
     Raises:
         ArgumentError: An argument is wrong, or two do not go together.
@@ -78,6 +89,8 @@ class Field(metaclass=PicklesByPublicName):
     Examples:
         >>> mr.Field((4, 84, 84), "uint8", dedupe=True, stack=4, codec="zstd").row_bytes
         28224
+        >>> mr.Field(3, "float32", names=["shoulder", "elbow", "wrist"]).names.index("elbow")
+        1
     """
 
     shape: tuple[Any, ...]
@@ -88,6 +101,7 @@ class Field(metaclass=PicklesByPublicName):
     dedupe: bool
     stack: int
     stack_axis: int
+    names: tuple[str, ...] | None
 
     if TYPE_CHECKING:
         # The package handles the values through this. It is not public, and so no field of the dataclass.
@@ -104,6 +118,7 @@ class Field(metaclass=PicklesByPublicName):
         dedupe: bool = False,
         stack: int = 1,
         stack_axis: int = 0,
+        names: Sequence[str] | None = None,
     ) -> None:
         assign = partial(object.__setattr__, self)  # The class is frozen.
         assign("mutable", checked_flag("mutable", mutable))
@@ -128,6 +143,7 @@ class Field(metaclass=PicklesByPublicName):
         axes = max(len(self.shape), 1)
         axis = whole_number(f"stack_axis for shape {self.shape}", stack_axis, -axes, axes - 1) % axes
         assign("stack_axis", axis if self.stack > 1 else 0)
+        assign("names", None if names is None else checked_names(names, self.shape))
         self._require_consistent_options()
 
     def _require_consistent_options(self) -> None:
@@ -154,7 +170,7 @@ class Field(metaclass=PicklesByPublicName):
         """Return what is equal for equal fields."""
         default = None if self.default is None else self.default.tobytes()
         storage = self.mutable, repr(self.codec), self.dedupe, self.stack, self.stack_axis
-        return self.shape, self.dtype.name, default, storage
+        return self.shape, self.dtype.name, default, storage, self.names
 
     def __eq__(self, other: object) -> bool:
         return self._identity() == other._identity() if isinstance(other, Field) else NotImplemented
@@ -164,6 +180,8 @@ class Field(metaclass=PicklesByPublicName):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = {name: value for name, value in vars(self).items() if name != "form"}
+        if self.names is None:
+            del arguments["names"]  # Releases that have no names can then load the pickle.
         return partial(Field, **arguments), ()
 
     def __repr__(self) -> str:
@@ -173,6 +191,8 @@ class Field(metaclass=PicklesByPublicName):
                 options += f", {name}={getattr(self, name)!r}"
         if self.stack > 1:
             options += f", stack={self.stack}, stack_axis={self.stack_axis}"
+        if self.names:
+            options += f", names={list(self.names)}"
         return f"Field({self.shape}, {self.dtype.name!r}{options})"
 
 
@@ -275,7 +295,17 @@ def checked_fields(fields: Any) -> dict[Path, Field]:
                 f"{format_path(path)} is read step by step by the views, so it must be plain numbers: "
                 "no codec or dedupe, no text, and not ragged"
             )
-    return {path: _with_owners_options(path, leaves) for path in leaves}
+    return with_inherited_names({path: _with_owners_options(path, leaves) for path in leaves})
+
+
+def with_inherited_names(fields: Mapping[Path, Field]) -> dict[Path, Field]:
+    """Give each `next_<name>` that has no names those of its `<name>`, if the two have one shape."""
+    named = dict(fields)
+    for path in sorted(fields, key=lambda path: len(path[0])):  # Thus `<name>` has got its own by then.
+        field, earlier = named[path], named.get((path[0].removeprefix("next_"), *path[1:]))
+        if earlier and earlier.names and not field.names and earlier.shape == field.shape:
+            named[path] = replace(field, names=earlier.names)
+    return named
 
 
 def frame_owner(path: Path, fields: Mapping[Path, Field]) -> Path:
@@ -308,11 +338,25 @@ def _with_owners_options(path: Path, fields: Mapping[Path, Field]) -> Field:
 
 
 def describe_differences(declared: Mapping[str, Any], stored: Mapping[Path, Field]) -> list[str]:
-    """Return a phrase for each field on which a user's nested declaration disagrees with a task's fields."""
+    """Return a phrase for each field on which a user's nested declaration disagrees with a task's fields.
+
+    The names of a field's elements count only if both sides have some.
+    """
     given, as_written = checked_fields(declared), flatten(declared)
-    # A field may also be stored as written: a `next_<name>` older than its `<name>` has kept its own options.
-    return [
-        f"{format_path(path)} is {given.get(path, 'absent')}, but stored as {stored.get(path, 'absent')}"
-        for path in {**stored, **given}
-        if stored.get(path) not in (given.get(path), as_written.get(path))
-    ]
+    differences = []
+    for path in {**stored, **given}:
+        found, wanted, written = (_without_names(each.get(path)) for each in (stored, given, as_written))
+        # A field may be stored as written: a `next_<name>` older than its `<name>` has kept its own options.
+        if found not in (wanted, written):
+            differences.append(
+                f"{format_path(path)} is {wanted or 'absent'}, but stored as {found or 'absent'}"
+            )
+            continue
+        names, stored_names = as_written[path].names, stored[path].names
+        if names and stored_names and names != stored_names:
+            differences.append(describe_conflict(path, names, stored_names, "fields=", "the task"))
+    return differences
+
+
+def _without_names(field: Field | None) -> Field | None:
+    return replace(field, names=None) if field and field.names else field
