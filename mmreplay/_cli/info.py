@@ -29,6 +29,7 @@ from mmreplay._util.text import printable
 from mmreplay._util.trees import Path, field_path, flatten
 
 _RATE_INTERVALS = 5  # `--watch` averages the steps per second over this many intervals.
+_SHOWN_NAMES = 4  # Without `--json`, only this many names of a field's elements are shown.
 
 
 @click.command()
@@ -121,7 +122,7 @@ def _describe_field(path: Path, field: mmreplay.Field) -> dict[str, Any]:
     codec = field.codec
     if codec and not image_codec(field):
         codec = parse_codec(codec).id
-    options = {"mutable": field.mutable, "codec": codec, "dedupe": field.dedupe}
+    options = {"mutable": field.mutable, "codec": codec, "dedupe": field.dedupe, "names": field.names}
     stack = {"stack": field.stack, "stack_axis": field.stack_axis} if field.stack > 1 else {}
     return facts | {name: value for name, value in options.items() if value} | stack
 
@@ -183,6 +184,9 @@ def _format_figure(figure: float | None) -> str:
 def _field_row(field: dict[str, Any]) -> tuple[str, ...]:
     """Return the cells that are printed for the description of a field."""
     options = {name: value for name, value in field.items() if name not in ("name", "path", "shape", "dtype")}
+    if names := options.get("names"):
+        more = f" and {len(names) - _SHOWN_NAMES:,} more" if len(names) > _SHOWN_NAMES else ""
+        options["names"] = ", ".join(names[:_SHOWN_NAMES]) + more
     words = [name if value is True else f"{name}={value}" for name, value in options.items()]
     return field["name"], str(field["shape"]), field["dtype"], " ".join(words)
 

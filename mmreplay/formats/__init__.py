@@ -33,7 +33,7 @@ overwritten the oldest, so that the oldest row need not be the first.
   episode become labels. Pass `codec="keep"` to store the image files as they are.
 - `dopamine` is for Dopamine and the DQN Replay data set. Each `obs` is a single frame. The rows of zeros
   before each episode are dropped, and a row that is in two checkpoints is stored once.
-- `lerobot` is for LeRobot v2 and v3. Each episode is truncated.
+- `lerobot` is for LeRobot v2 and v3. Each episode is truncated. Vectors get their elements' names.
 """
 
 from mmreplay.formats._array_files import checked_rows, load_arrays, save_arrays

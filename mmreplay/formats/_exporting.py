@@ -114,6 +114,7 @@ def export_data(
       whose name contains `instruction` or is `task`, or else the only text field. If there is no text field,
       the name of the exported task is used.
     - Other numbers and text, and both flags, keep their names. A name that is taken gets a `_` after it.
+    - The names of a vector's elements become its feature's `names`, as a list.
     - `next_obs`, ragged fields and complex fields are left out.
 
     `timestamp` and the index columns are made anew. `meta/stats.json` has the statistics of the whole, and

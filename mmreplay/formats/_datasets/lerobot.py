@@ -18,6 +18,7 @@ from mmreplay._util.trees import Path
 from mmreplay.errors import FormatError
 from mmreplay.formats._containers.columns import DataColumn, LazyColumn, NotAColumn, is_text, text_column
 from mmreplay.formats._containers.source import ImportSource
+from mmreplay.formats._datasets.lerobot_names import element_names
 from mmreplay.formats._reading.context import ImportContext, Segment
 from mmreplay.formats._reading.segment_columns import SegmentColumns
 from mmreplay.formats._reading.selecting import as_mapping
@@ -49,6 +50,9 @@ def read(context: ImportContext) -> Iterator[Segment]:
     exported_names = context.read_description(folder and source.read_json(f"{folder}/{DESCRIPTION_FILE}"))
     is_export = exported_names is not None
     context.attrs |= {key: info[key] for key in ("fps", "robot_type") if info.get(key) is not None}
+    # In an export of ours too, the names in info.json come first, since LeRobot's users may have edited them.
+    stated = {key: element_names(key, feature) for key, feature in features.items()}
+    context.stated_names = {**context.stated_names, **{key: names for key, names in stated.items() if names}}
     instructions = _read_instructions(source, folder) if folder else {}
     count = 0
     with ExitStack() as closing:

@@ -305,7 +305,7 @@ class _LeRobotWriter:
         if path not in self._cameras:
             field = self._export.fields[path]
             dtype = "string" if path in self._export.text_paths else field.dtype.name
-            return {"dtype": dtype, "shape": field.shape or [1], "names": None}
+            return {"dtype": dtype, "shape": field.shape or [1], "names": field.names}
         shape, _ = self._cameras[path]
         about = {"height": shape[0], "width": shape[1], "channels": 3, "fps": self._fps, "codec": "h264"}
         about |= {"pix_fmt": self._videos[path].pixel_format, "is_depth_map": False}

@@ -18,7 +18,7 @@ from mmreplay._schema.fields import Field
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import TaskSemantics, rate_to_adopt, require_same_rate
 from mmreplay._util.classes import Closing
-from mmreplay._util.trees import Path, flatten, nest
+from mmreplay._util.trees import Path, flatten, format_path, nest
 from mmreplay._util.urls import redact_url
 from mmreplay.errors import AmbiguityError, ArgumentError, ExistsError, FormatError, NotFoundError
 from mmreplay.formats._containers.source import ImportSource
@@ -220,11 +220,16 @@ class ImportJob(Closing):
             )
 
     def _require_task_fits(self, roles: Roles) -> None:
-        """Refuse the sources if the existing task has other fields, or would cut their episodes at jumps."""
+        """Refuse the sources if the existing task has other fields or names, or would cut them at jumps."""
         name = self._task_name
         passes.require_fields_fit(self.pending[0].context, self._source_fields, roles, name)
         task_cuts_at_jumps = bool(roles.cutting_successions())
         for pending in self.pending:
+            if unnamed := passes.require_names_fit(pending.context, roles, name):
+                listed = ", ".join(map(format_path, unnamed))
+                pending.context.doubt(
+                    f"the order of the elements of {listed}, for which the task has no names"
+                )
             if pending.context.semantics.jumps == "allow" and task_cuts_at_jumps:
                 raise ArgumentError(
                     f"the observations in {redact_url(pending.url)} jump from step to step, and task "

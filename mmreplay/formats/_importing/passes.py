@@ -11,7 +11,8 @@ import numpy as np
 
 from mmreplay._api import internal
 from mmreplay._api.task import Task
-from mmreplay._schema.fields import Field, is_image
+from mmreplay._schema.element_names import names_by_path
+from mmreplay._schema.fields import Field, is_image, with_inherited_names
 from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import BLOCK_BYTES, Array, squeezed
@@ -23,7 +24,7 @@ from mmreplay.formats._containers.image_files import KEEP
 from mmreplay.formats._importing import checks
 from mmreplay.formats._importing.readers import read_segments
 from mmreplay.formats._reading import names
-from mmreplay.formats._reading.context import ImportContext, Segment
+from mmreplay.formats._reading.context import ImportContext, Segment, names_of_import
 from mmreplay.formats._reading.names import TERMINALS, TRUNCATIONS
 from mmreplay.formats._refusals import RefusalError, Remedy, leaving_out
 
@@ -67,6 +68,7 @@ class FirstPass:
         # The field that each column's dtype carries, if the column holds text, ragged values or image files.
         self._declared: dict[Path, Field | None] = {}
         self._video_fields: set[Path] = set()
+        self._element_names = names_of_import()
 
     def add_source(self, context: ImportContext) -> SourceCounts:
         """Go through one source's segments, and refuse the source if its episodes are implausible."""
@@ -75,6 +77,7 @@ class FirstPass:
             self._merge_row_types(context, segment)
             counts.add(segment)
         self._video_fields |= context.video_fields
+        self._element_names.add(context.element_names.by_path(), context.source.name)
         if not counts.steps:
             raise RefusalError(f"{context.source.name} holds no steps")
         checks.judge_jumps(context)
@@ -119,7 +122,11 @@ class FirstPass:
             if merged:
                 types[path] = types[names.next_path(path)] = merged
         fields = {path: self._declared.get(path) or Field(*row_type) for path, row_type in types.items()}
-        return {path: self._with_codec(context, path, fields) for path in fields}
+        fields = {path: self._with_codec(context, path, fields) for path in fields}
+        for path, field in fields.items():
+            if element_names := self._element_names.for_field(path, field.shape):
+                fields[path] = replace(field, names=element_names)
+        return with_inherited_names(fields)
 
     def _with_codec(self, context: ImportContext, path: Path, fields: dict[Path, Field]) -> Field:
         """Give a field of images the codec that was asked for, and `dedupe` if `obs` and `next_obs` agree."""
@@ -199,6 +206,19 @@ def require_fields_fit(
             raise FormatError(f"{where} lacks {format_path(path)}, which task {task_name!r} has")
 
 
+def require_names_fit(context: ImportContext, roles: Roles, task_name: str) -> list[Path]:
+    """Refuse a source that names a vector's elements otherwise than the task does.
+
+    Return the paths of the task's fields that have no names, although the source has some for them.
+    """
+    stored = names_by_path(roles.fields)
+    given = {_path_in_task(path, roles): each for path, each in context.element_names.by_path().items()}
+    known = names_of_import()
+    known.add(stored, f"task {task_name!r}")
+    known.add(given, context.source.name)
+    return [path for path in given if path in roles.fields and path not in stored]
+
+
 def store_segments(
     context: ImportContext,
     paths: Iterable[Path],
@@ -212,6 +232,7 @@ def store_segments(
     counted. `advance` is called with the number of steps in each block.
     """
     roles = internal.steps_of(task).roles
+    require_names_fit(context, roles, task.name)  # The task may have got its fields since the first pass.
     targets = {path: _path_in_task(path, roles) for path in paths}
     fields = {path: roles.fields[target] for path, target in targets.items() if target in roles.fields}
     segment_labels: dict[str, dict[int, Any]] = {}  # By name, and then by the first id of the episode.

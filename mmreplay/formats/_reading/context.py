@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mmreplay._format.task_metadata import LABELS
+from mmreplay._schema.element_names import KnownNames, checked_names
 from mmreplay._schema.labels import Label
 from mmreplay._schema.semantics import RATE, ROLES, TaskSemantics, require_same_rate
 from mmreplay._util.arrays import Array, Mask
 from mmreplay._util.classes import lazy_property
 from mmreplay._util.trees import Path
-from mmreplay.errors import FormatError
+from mmreplay.errors import ArgumentError, FormatError
 from mmreplay.formats._containers import columns as kinds
 from mmreplay.formats._containers.image_files import as_images
 from mmreplay.formats._containers.source import ImportSource
@@ -30,6 +31,11 @@ _T = TypeVar("_T")
 
 DESCRIPTION_KEY = "mmreplay_export"
 """Under this key, an export says which field each array is, so that importing it involves no guess."""
+
+
+def names_of_import() -> KnownNames:
+    """Return a new `KnownNames`, for the names that an import's files, sources and task give to elements."""
+    return KnownNames("import them as separate tasks, or correct the source's names if they mean the same")
 
 
 @dataclass
@@ -117,6 +123,9 @@ class ImportContext:
     unchecked: dict[str, None] = field(default_factory=dict)  # The keys say what the data could not confirm.
     attrs: dict[str, Any] = field(default_factory=dict)
     video_fields: set[Path] = field(default_factory=set)  # The fields that were decoded from video.
+    # What the current file calls the elements of its vectors, by its own names for those. It is unchecked.
+    stated_names: Mapping[str, Any] = field(default_factory=dict)
+    element_names: KnownNames = field(default_factory=names_of_import)  # Those that fit, by our paths.
     allows_jumps: bool = False  # Whether the steps are in order although their observations jump.
     # These count, over all segments, the steps that end no episode, and how many of those jump.
     inner_steps: int = 0
@@ -231,6 +240,7 @@ class ImportContext:
         self.ragged_groups = content.get("ragged", [])
         self.utf8_groups = content.get("utf8", [])
         self.vector_arrays = content.get("vectors", [])
+        self.stated_names = content.get("element_names", {})
         self.labels = LABELS.apply_entries({}, [content.get("labels", [])])
         return {tuple(key.split("/")): tuple(path) for key, path in content["fields"].items()}
 
@@ -261,12 +271,29 @@ class ImportContext:
             reason = value.reason if isinstance(value, kinds.NotAColumn) else "not numbers"
             if kinds.field_of(value) or (kinds.is_numeric(value) and all(value.shape[1:])):
                 columns[ours], their_names[ours], self.mapping[theirs] = value, theirs, "/".join(ours)
+                self._add_element_names(theirs, ours, value.shape[1:], layout)
             elif len(ours) == 1 and (ours[0] in names.CORE or self.layout.map.get(theirs)):
                 raise RefusalError(f"{theirs} cannot be stored: {reason}", leaving_out(theirs))
             else:
                 self.skipped.setdefault(theirs, reason)
         _require_alike_observations(columns, their_names, layout)
         return columns, their_names
+
+    def _add_element_names(
+        self, theirs: str, ours: Path, shape: tuple[int, ...], layout: SourceLayout
+    ) -> None:
+        """Keep the names that the file states for a vector's elements, or say why they do not fit."""
+        if theirs not in self.stated_names or not shape:
+            return
+        try:
+            stated = checked_names(self.stated_names[theirs], shape)
+        except ArgumentError as error:
+            self.note(f"the names of the elements of {theirs} are not kept: {error}")
+            return
+        is_reversed = shape == (3,) and _bgr_options(theirs, layout)
+        self.element_names.add(
+            {ours: stated[::-1] if is_reversed else stated}, f"a file of {self.source.name}"
+        )
 
     def _find_arrays(self, leaves: dict[Path, Any]) -> dict[Path, Any]:
         """Return the leaves except single values. A single `fps` is added to the attrs."""
@@ -310,7 +337,7 @@ class ImportContext:
         is_wanted = is_named or ours[0] in names.CORE or theirs in layout.text + layout.ragged
         if isinstance(value, kinds.NotAColumn) and value.nullable and is_wanted:
             value = value.nullable
-        is_bgr = [name for name in layout.bgr if f"{theirs}/".startswith(f"{name}/")]
+        is_bgr = _bgr_options(theirs, layout)
         value = kinds.as_text(as_images(value, None if is_bgr else layout.codec))
         if is_bgr and kinds.is_numeric(value) and value.shape[-1:] == (3,):
             self.used |= {f"--bgr {name}" for name in is_bgr}
@@ -318,6 +345,11 @@ class ImportContext:
                 value.shape, value.dtype, lambda start, stop: value[start:stop][..., ::-1]
             )
         return value
+
+
+def _bgr_options(theirs: str, layout: SourceLayout) -> list[str]:
+    """Return the values of `--bgr` that name an array, or a group that it lies in."""
+    return [name for name in layout.bgr if f"{theirs}/".startswith(f"{name}/")]
 
 
 def _require_alike_observations(

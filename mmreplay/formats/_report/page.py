@@ -49,6 +49,7 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #8883 } td { white-space: nowrap }
 tr > :nth-child(-n+2), tr > :last-child { text-align: left } tr > :last-child { width: 192px }
 .labels tr > :last-child { width: auto; white-space: normal; overflow-wrap: anywhere }
+.elements { width: auto } .elements tr > :last-child { width: auto; text-align: right }
 img { display: block; max-height: 128px; width: 100%; object-fit: contain; object-position: left;
   image-rendering: pixelated }
 """
@@ -169,7 +170,8 @@ def _describe_task(task: LocalSteps, most_steps: int, advance: Callable[[int], N
         field_rows = [_field_rows(path, figures) for path, figures in scan.figures.items()]
     fields = _scrolling(_table(("field", "type", "min", "mean", "std", "max", "histogram"), field_rows))
     texts = "".join(_text_table(path, figures) for path, figures in scan.figures.items())
-    details = f'<div class="charts">{charts}</div>{fields}{labels}{texts}{strips}'
+    elements = "".join(_element_table(path, figures) for path, figures in scan.figures.items())
+    details = f'<div class="charts">{charts}</div>{fields}{elements}{labels}{texts}{strips}'
     if attrs := internal.attrs_of(task):
         attrs_text = escape(json.dumps(attrs, indent=2, ensure_ascii=False))
         details += f"<details><summary>attrs</summary><pre>{attrs_text}</pre></details>"
@@ -230,6 +232,19 @@ def _field_rows(path: Path, figures: FieldFigures) -> str:
         cells.append(pictures.histogram(sample, low, high, are_integers=field.dtype.kind in "biu"))
     row = _table_row(format_path(path), [f"{field.dtype.name} {field.shape or ''}", *cells])
     return row if figures.lengths is None else row + _field_rows((*path, "lengths"), figures.lengths)
+
+
+def _element_table(path: Path, figures: FieldFigures) -> str:
+    """Return a table of each element's range, which unfolds, if the field's elements have names."""
+    names = figures.field.names
+    if not names:
+        return ""
+    rows = []
+    for index, (name, low, high) in enumerate(zip(names, figures.lows, figures.highs, strict=True)):
+        extremes = [format_number(float(low)), format_number(float(high))] if low <= high else ["", ""]
+        rows.append(_table_row(name, [str(index), *extremes]))
+    table = _scrolling(_table(("element", "index", "min", "max"), rows, ' class="elements"'))
+    return f"<details><summary>the elements of {escape(format_path(path))}</summary>{table}</details>"
 
 
 def _text_table(path: Path, figures: FieldFigures) -> str:

@@ -164,7 +164,8 @@ def _constant_warnings(path: Path, figures: FieldFigures) -> list[str]:
         value = f": always {lows[0]:g}" if (lows == lows[0]).all() else ""
         return [f"{format_path(path)} is constant{value}."]
     if len(constant) and len(figures.field.shape) == 1 and not path[0].startswith("next_"):
-        elements = ", ".join(map(str, constant[:_MOST_ELEMENTS_LISTED]))
+        names, listed = figures.field.names, constant[:_MOST_ELEMENTS_LISTED]
+        elements = ", ".join(f"{index} ({names[index]!r})" if names else str(index) for index in listed)
         more = ", …" if len(constant) > _MOST_ELEMENTS_LISTED else ""
         return [f"{format_path(path)} is constant in its elements {elements}{more}."]
     return []

@@ -15,6 +15,7 @@ from mmreplay._format.names import escape
 from mmreplay._format.record import FIRST_SOURCE_ATTR, SOURCES_ATTR
 from mmreplay._format.task_metadata import LABELS
 from mmreplay._sampling.ambiguities import require_rewards
+from mmreplay._schema.element_names import names_by_path
 from mmreplay._schema.fields import Field, is_text
 from mmreplay._schema.flags import END_FLAGS, ended, terminated
 from mmreplay._schema.forms import object_array
@@ -224,9 +225,11 @@ class Export:
             "attrs": {key: value for key, value in self.attrs.items() if key not in _IMPORT_ATTRS},
         }
         absent = (role for role, path in semantics.given.items() if path is None)
+        named = names_by_path(self.fields)
         optional = {
             "vectors": [name for path, name in names.items() if self.fields[path].shape == (1,)],
             "ragged": [names[path] for path in self.ragged_paths if path in names],
+            "element_names": {name: named[path] for path, name in names.items() if path in named},
             "jumps": "allow" if semantics.jumps == "allow" else None,
             "absent_roles": [role for role in absent if role not in END_FLAGS],
             "utf8": [name for path, name in names.items() if path in self._utf8_paths],
