@@ -132,7 +132,7 @@ def test_tasks_with_other_names_share_no_batch(buffer):
     for sample in (
         buffer.sample,
         mr.Mix({left: 1, right: 1}).sample,
-        lambda n: buffer.sample_tasks(2, n),
+        lambda n: buffer.sample_tasks(["left", "right"], n),
     ):
         with pytest.raises(ArgumentError, match=r"element 1 of obs is '(knee|fuß)' in .*task '(left|right)'"):
             sample(8)
