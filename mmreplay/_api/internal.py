@@ -310,7 +310,8 @@ def append_atomically(
 
         with guard:
             task = buffer[name]
-            staged_task = staged_buffer.task(name, fields=task.fields)
+            staged_task = staged_buffer.task(name)
+            declare_fields(staged_task, flatten(task.fields))  # Unlike `fields=`, this changes none of them.
             fill(staged_task)
             staged_log = handle_of(staged_task).log()
             return handle_of(task).change(append)

@@ -15,6 +15,7 @@ from mmreplay._engine.durability import metadata_writer
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
+from mmreplay._schema.element_names import require_same_names
 from mmreplay._schema.labels import DISCARDED, Label, require_compatible
 from mmreplay._schema.semantics import rate_to_adopt, require_same_rate
 from mmreplay._util.retries import attempts
@@ -96,6 +97,8 @@ def _prepare(source: LocalSteps, target: TaskHandle, dest: "SharedDestination") 
     require_other_task(origin, target)
     our_attrs, their_attrs = ours.current_attrs(), theirs.current_attrs()
     require_same_rate(our_attrs, their_attrs, f"task {target.name!r}", f"the source, task {origin.name!r},")
+    sides = f"task {target.name!r}", f"the source, task {origin.name!r}"
+    require_same_names(ours.fields, theirs.fields, *sides, "copy into another task")
     require_compatible(ours.labels.now(), theirs.labels.now())
     copier.adopt_settings(dest, theirs, origin.run_scan)
     chosen = origin.run_scan(lambda log: StepsToCopy.of_step_set(log, step_set_of(source)(log)))

@@ -8,7 +8,7 @@ import numpy as np
 from mmreplay._sampling.executor import HOST, alike_gatherers, execute_across
 from mmreplay._sampling.held_values import plan_with_held_values, quiet_sequence
 from mmreplay._sampling.picks.independent import UNIFORM
-from mmreplay._sampling.plan import FieldChoice, PlacedPlan, Plan, choice_like, choice_of
+from mmreplay._sampling.plan import FieldChoice, PlacedPlan, Plan, choice_like, choice_of, names_of_batch
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import indices_by_task
 from mmreplay._sampling.steps import Reals, Steps, StepSet
@@ -216,6 +216,7 @@ def _check_field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dic
     first.nonempty_bounds()
     reference = choice_of(first, request.prefixes)
     choices: dict[int, FieldChoice] = {}
+    known_names = names_of_batch()  # The first task may have none, so the others must agree among themselves.
     for quota in quotas:
         for steps in quota.tasks:
             if id(steps) in choices:
@@ -225,6 +226,7 @@ def _check_field_choices(quotas: Sequence[Quota], request: SampleRequest) -> dic
             if choice.signature != reference.signature:
                 names = _describe(first, quotas[0]), _describe(steps, quota)
                 choice = choice_like(steps, request.prefixes, reference, *names, any_dtype=is_mix)
+                known_names.add(choice.element_names, names[1])
             choices[id(steps)] = request.choice(steps, choice, _SOURCES if is_mix else _TASK_IDS)
     return choices
 

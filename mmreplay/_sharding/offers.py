@@ -19,9 +19,10 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import TaskSlots
 from mmreplay._sampling.steps import Steps, StepSet
 from mmreplay._sampling.views.view import weight_axes
+from mmreplay._schema.element_names import Names
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import Batch
+from mmreplay._util.trees import Batch, Path
 
 # A shard first makes `_PROBES` trial proposals. If fewer than `_LEAST_VALID_PROBES` are valid, most proposals
 # would be wasted, so it lists the valid slots and proposes from that list.
@@ -39,6 +40,7 @@ class Offer:
     weight_axes: tuple[int, ...] = ()  # The axes of size 1 that the batch's "weights" need after the rows.
     # What `View.field_meanings` gives. The client checks that the tasks of one batch agree in it.
     field_meanings: Mapping[object, object] = field(default_factory=dict)
+    element_names: Mapping[Path, Names] = field(default_factory=dict)  # They must agree in these too.
     total_mass: float = 0  # This and the next two describe the set of slots that the shard proposes from.
     slot_count: int = 0
     may_be_invalid: bool = False
@@ -107,4 +109,5 @@ def _offer_rows(
     view, choice = request.view, request.choice(steps, added=added)
     batch = UNPADDED.execute(request.plan(steps, choice, slots))
     axes = weight_axes(steps, view, choice) if "weights" in added else ()
-    return Offer(valid, batch, weight_axes=axes, field_meanings=view.field_meanings(steps))
+    meanings = view.field_meanings(steps)
+    return Offer(valid, batch, weight_axes=axes, field_meanings=meanings, element_names=choice.element_names)

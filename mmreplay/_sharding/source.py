@@ -13,7 +13,7 @@ import numpy as np
 from mmreplay._api.base.source import Source, StepCounter
 from mmreplay._sampling.executor import assemble
 from mmreplay._sampling.mixing import rows_of_quotas
-from mmreplay._sampling.plan import PlacedPlan
+from mmreplay._sampling.plan import PlacedPlan, names_of_batch
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.slots import Draws
 from mmreplay._sampling.steps import Random
@@ -129,6 +129,9 @@ def sample_batches(
         piece._replace(places=rows[piece.places]) for quota, rows in quota_rows for piece in quota.pieces
     ]
     require_same_meanings([(str(piece.task), piece.offer.field_meanings) for piece in pieces])
+    known_names = names_of_batch()
+    for piece in pieces:
+        known_names.add(piece.offer.element_names, f"task {piece.task!r}")
     plans = plan_pieces([(piece.offer.batch, piece.places) for piece in pieces], request.view)
     if task_ids is not None:
         if "task_ids" in pieces[0].offer.batch:

@@ -169,3 +169,11 @@ def test_info_shows_a_few_and_its_json_all(buffer, path):
     assert "a, b, c, d and 2 more" in text and "\x1b" not in text
     summary = json.loads(CliRunner().invoke(command, ["info", str(path), "--json"]).output)
     assert summary["tasks"][0]["fields"][0]["names"] == names
+
+
+def test_an_append_to_a_task_whose_next_obs_is_older_than_its_named_obs(buffer, path, tmp_path):
+    task = buffer.task("t", fields={"next_obs": mr.Field(3, "f8"), "actions": mr.Field((), "f8")})
+    task.add_field("obs", mr.Field(3, "f8", names=JOINTS))
+    np.savez(tmp_path / "a.npz", obs=np.eye(3)[:2], next_obs=np.eye(3)[1:], actions=np.ones(2))
+    import_data(tmp_path / "a.npz", path, append=True)
+    assert len(task) == 2

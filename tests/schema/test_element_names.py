@@ -144,3 +144,21 @@ def test_require_same_names():
         require_same_names({("a",): NAMED, ("b",): SWAPPED}, {("a",): other}, "ours", "theirs", "stop")
     with pytest.raises(ArgumentError, match=r"element 1 of a is 'knee' in ours, but 'fuß' in theirs.*; stop"):
         require_same_names({("a",): NAMED}, {("a",): SWAPPED}, "ours", "theirs", "stop")
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_first_task_without_names_hides_no_conflict(path, is_sharded):
+    with (open_sharded if is_sharded else mr.open)(path) as buffer:
+        for name, field in {"plain": PLAIN, "left": NAMED, "right": SWAPPED}.items():
+            filled(buffer, name, field)
+        buffer.flush()
+        assert len(buffer.sample(8, mix={"plain": 1, "left": 1})["ids"]) == 8
+        with pytest.raises(ArgumentError, match="element 1 of obs"):
+            buffer.sample(300)
+
+
+def test_a_copy_refuses_other_names(buffer):
+    left, right = filled(buffer, "left", NAMED), filled(buffer, "right", SWAPPED)
+    with pytest.raises(ArgumentError, match="element 1 of obs is 'knee' in task 'left'"):
+        left.extend_from(right)
+    assert len(left) == 4
