@@ -19,9 +19,11 @@ from mmreplay._sampling.views.nstep import NStep
 from mmreplay._sampling.views.offsets import Offsets
 from mmreplay._sampling.views.sequence import Sequence
 from mmreplay._schema.fields import Field
+from mmreplay._schema.keep import Best, Reservoir
 from mmreplay.errors import Error
 
 __all__ = [
+    "Best",
     "Buffer",
     "Episode",
     "Error",
@@ -34,6 +36,7 @@ __all__ = [
     "Offsets",
     "Prioritized",
     "Recent",
+    "Reservoir",
     "Sequence",
     "Shuffled",
     "Task",

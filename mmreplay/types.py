@@ -1,5 +1,6 @@
 """The types of what calls take and return. Use them in annotations; do not create or subclass them."""
 
+from mmreplay._api.base.editing import Purge
 from mmreplay._api.base.source import Source
 from mmreplay._api.base.task import Sink
 from mmreplay._api.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ __all__ = [
     "Damage",
     "Pick",
     "Progress",
+    "Purge",
     "Selection",
     "Sink",
     "Source",

@@ -19,18 +19,20 @@ from mmreplay._api.handles import (
 from mmreplay._api.selection import handle_of
 from mmreplay._api.task import Task
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress
-from mmreplay._engine.durability import task_changes
+from mmreplay._engine.durability import task_creation
 from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.step_counts import LocalStepCounter
 from mmreplay._engine.repair.verify import Damage, verify_checkpoints, verify_task
 from mmreplay._format.names import escape
+from mmreplay._format.retention import Retention
 from mmreplay._sampling import mixing
 from mmreplay._sampling.batches import Quota, sample_task_group
 from mmreplay._sampling.random_state import restore_state, save_state
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._util.arguments import (
+    MAX_COUNT,
     Progress,
     checked_path,
     checked_progress,
@@ -172,10 +174,17 @@ class Buffer(BaseBuffer[Task], Checkpointing, Copying):
 
     def _create_or_resume(self, spec: TaskSpec) -> tuple[Task, int | None]:
         store = self._handle.store
-        name, capacity, fields, attrs, semantics = spec
+        name, capacity, fields, attrs, semantics, keep = spec
         if name not in self:
+            retention = None
+            if keep is not None:
+                if capacity is None:
+                    raise ArgumentError(f"{keep} needs a capacity, which is the most steps to keep")
+                retention = Retention(keep, capacity, salt=int(self._random.integers(0, MAX_COUNT, 1)[0]))
             store.change(
-                lambda: task_changes.create_task(store.root, name, capacity, fields, attrs or {}, semantics)
+                lambda: task_creation.create_task(
+                    store.root, name, capacity, fields, attrs or {}, semantics, retention
+                )
             )
         task = self[name]
         if fields is not None and not task.fields:

@@ -122,7 +122,7 @@ class Consumer(Closing):
             request.choice(log)  # This refuses an unknown field now, and not after the wait.
         for _ in polls(timeout):
             with self._lock:
-                capacity = self._log().capacity
+                capacity = self._log().most_steps
                 if capacity is not None and capacity < n:
                     raise ArgumentError(
                         f"task {self._task.name!r} has a capacity of {capacity}, so it never holds {n} steps"

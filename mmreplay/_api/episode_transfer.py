@@ -1,4 +1,4 @@
-"""The work of `Task.extend_from` with `join` or `transform`, which goes episode by episode."""
+"""The work of `Task.extend_from` with `join`, `transform` or a `keep`, which goes episode by episode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,21 +9,25 @@ from typing import Any
 import numpy as np
 
 from mmreplay._api.handles import TaskHandle
+from mmreplay._api.offering import OfferSink, Scoring
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
 from mmreplay._api.timeline_guard import TimelineGuard
 from mmreplay._api.transfer import SharedDestination, require_other_task
 from mmreplay._engine.copies.steps import copier
 from mmreplay._engine.copies.steps.episode_source import ChosenEpisodes, CopiedEpisode
-from mmreplay._engine.copies.steps.episode_store import checked_episode, store_episode
+from mmreplay._engine.copies.steps.episode_store import checked_episode, store_episode, store_offers
 from mmreplay._engine.copies.steps.source import StepsToCopy
 from mmreplay._engine.copies.steps.strides import StrideTally, common_stride
 from mmreplay._engine.copies.steps.transforms import Transform, TransformResult, transformed_fingerprints
 from mmreplay._engine.durability import metadata_writer, task_changes
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query.identities import StepIndex
+from mmreplay._schema.conversion import conform
+from mmreplay._schema.element_names import require_same_names
 from mmreplay._schema.labels import require_compatible
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import RATE, rate_to_adopt, require_same_rate, thinned_rate
+from mmreplay._util.arrays import Ids
 from mmreplay.errors import ArgumentError, StorageError
 
 
@@ -50,6 +54,7 @@ class _EpisodeTransfer:
         self._join, self._transform = join, transform
         self._reading = TimelineGuard(self._origin.buffer, "the copy")
         self._dest = SharedDestination(target)
+        self._sink = OfferSink(target)
         self._source_attrs = self._origin.log().current_attrs()
         self._selection_stride: Fraction | None = Fraction(1)
         self._strides = StrideTally()  # Those of a transform's results so far, in the source's steps.
@@ -70,8 +75,29 @@ class _EpisodeTransfer:
                 with self._naming(episode):
                     ready = self._prepare(episode)
                 if ready is not None:
-                    store_episode(self._dest, ready)
-                    count += ready.length
+                    count += self._store(ready)
+
+    def _store(self, episode: CopiedEpisode) -> int:
+        """Store the episode, or offer it if the target has a `keep`. Return how many steps were stored."""
+        log = self._dest.log()
+        if log.retention is None:
+            store_episode(self._dest, episode)
+            return episode.length
+        if log.has_windows and not (episode.has_ended and episode.first_position == 0):
+            return 0
+        scoring, values = Scoring(log), conform(episode.values, (episode.length,), log.fields, log.name)
+        if log.has_windows:
+            with self._naming(episode):
+                scoring.require_room(episode.length)
+            scores, lengths = np.array([scoring.of_episode(lambda: values)]), np.array([episode.length])
+        else:
+            scores, lengths = scoring.of_steps(values, episode.length), np.ones(episode.length, np.int64)
+
+        def append(_: TaskLog, chosen: Ids) -> int:
+            rows = np.arange(episode.length) if log.has_windows else chosen
+            return store_offers(self._dest, episode, values, rows, scores[chosen], lengths[chosen])
+
+        return int(lengths[self._sink.store(log, scores, lengths, append) >= 0].sum())
 
     def _choose(self, only_new: bool) -> ChosenEpisodes:
         """Refuse a copy that cannot work, and return the episodes to copy."""
@@ -85,6 +111,10 @@ class _EpisodeTransfer:
             self._selection_stride = common_stride(chosen.positions())
         if self._transform is None:
             self._new_attrs(self._selection_stride)  # This refuses another rate.
+            sides = f"task {ours.name!r}", f"the source, task {origin.name!r}"
+            require_same_names(
+                ours.fields, origin.log().fields, *sides, "pass a transform that reorders them"
+            )
             if ours.fields:  # For a task that has fields, this only compares the settings.
                 copier.adopt_settings(self._dest, origin.log(), origin.run_scan)
         if only_new:

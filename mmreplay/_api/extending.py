@@ -8,7 +8,7 @@ from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps
 from mmreplay._api.transfer import transfer
 from mmreplay._util.arguments import checked_flag
-from mmreplay.errors import ArgumentTypeError
+from mmreplay.errors import ArgumentError, ArgumentTypeError
 
 
 class Extending:
@@ -44,6 +44,8 @@ class Extending:
           cannot be told, this task keeps its own `fps`, and takes none from the source.
         - With `only_new`, an open episode is left for a later call. An episode that this task has from any
           transform is not transformed again.
+
+        A task with a `keep` is offered each whole episode, or with `unit="step"` each step, in that way too.
 
         Args:
             source: Another local task or selection, of any buffer.
@@ -86,6 +88,12 @@ class Extending:
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function of one episode, not {transform!r:.60}")
         only_new, join = checked_flag("only_new", only_new), checked_flag("join", join)
-        if join or transform is not None:
+        has_keep = self._handle.log().retention is not None
+        if has_keep and only_new:
+            raise ArgumentError(
+                f"only_new cannot work for task {self._handle.name!r}, since a task with a `keep` does not "
+                "remember what it has refused; select the episodes that are new"
+            )
+        if join or transform is not None or has_keep:
             return transfer_episodes(source, self._handle, only_new, join, transform)
         return transfer(source, self._handle, only_new)

@@ -13,6 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ import numpy as np
 from mmreplay._api.open_episodes import WriterRegistry
 from mmreplay._api.upload import Uploads
 from mmreplay._engine.copies.buffers.backup_reader import BackupAddress, BackupDirectory
-from mmreplay._engine.durability import task_changes
+from mmreplay._engine.durability import task_changes, task_creation
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.log import TaskLog
@@ -212,8 +213,9 @@ class TaskHandle:
     def _create_again(self) -> None:
         """Create the task as the last log shows it, but without steps. This needs the metadata lock."""
         store, old = self.buffer.store, self.last_log
-        task_changes.create_task(
-            store.root, self.name, old.capacity, old.fields or None, old.attrs, old.semantics
+        retention = old.retention and replace(old.retention, offers=0, cutoff=None)
+        task_creation.create_task(
+            store.root, self.name, old.most_steps, old.fields or None, old.attrs, old.semantics, retention
         )
         if old.alpha is not None:
             task_changes.prioritize(
@@ -236,10 +238,11 @@ class TaskHandle:
             first = max(first, log.bounds()[1])
         return np.where((ids >= first) & (ids < self._abandoned.stop), -1, ids)
 
-    def change(self, function: Callable[..., _T], *arguments: Any) -> _T:
+    def change(self, function: Callable[..., _T], *arguments: Any, frees_space: bool = False) -> _T:
         """Return `function(root, log, *arguments)`, which runs to its end under the buffer's metadata lock.
 
         If the change must wait for a process that seems to be stopped, release the lock and try again later.
+        `frees_space` is as for `BufferStore.change`.
         """
         store = self.buffer.store
 
@@ -247,7 +250,7 @@ class TaskHandle:
             log = self._follow(store.attach)
             return function(store.root, log, *arguments)
 
-        return change_patiently(store, run)
+        return change_patiently(store, run, frees_space)
 
     def run_write(self, function: Callable[..., _T], *arguments: Any) -> _T:
         """Do as `run_read` does, for a function that changes steps. It must be safe to run it twice."""
@@ -327,11 +330,11 @@ class TaskGroupHandle:
         return cached[1].now(starts, stops, may_have_discards)
 
 
-def change_patiently(store: BufferStore, function: Callable[[], _T]) -> _T:
+def change_patiently(store: BufferStore, function: Callable[[], _T], frees_space: bool = False) -> _T:
     """Do as `store.change` does. If the function meets a stopped process, release the lock and try again."""
     while True:
         with suppress(StalledProcess):
-            return store.change(function)
+            return store.change(function, frees_space=frees_space)
         time.sleep(_STALLED_RETRY_S)
 
 

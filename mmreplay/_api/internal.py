@@ -27,13 +27,13 @@ from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.steps.copier import splice
 from mmreplay._engine.copies.steps.source import require_intact
-from mmreplay._engine.durability import task_changes
+from mmreplay._engine.durability import task_creation
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query import boundaries
 from mmreplay._engine.query.boundaries import EpisodeOrder as EpisodeOrder  # `order_episodes` returns one.
 from mmreplay._engine.query.boundaries import order_by_episode
+from mmreplay._engine.query.episode_table import episode_columns
 from mmreplay._files import staging
 from mmreplay._format.links import is_marked_end
 from mmreplay._format.manifest import Manifest
@@ -50,7 +50,7 @@ from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.classes import Closing
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch, Path, flatten, nest
-from mmreplay.errors import ArgumentTypeError, ExistsError
+from mmreplay.errors import ArgumentError, ArgumentTypeError, ExistsError
 
 _T = TypeVar("_T")
 
@@ -281,7 +281,7 @@ def create_task_atomically(
                 return
         with open(path) as buffer:
             store = store_of(buffer)
-            store.change(lambda: task_changes.adopt_task(store.root, staged, name))
+            store.change(lambda: task_creation.adopt_task(store.root, staged, name))
 
 
 def append_atomically(
@@ -310,6 +310,11 @@ def append_atomically(
 
         with guard:
             task = buffer[name]
+            if task.keep is not None:
+                raise ArgumentError(
+                    f"an import cannot be appended to task {name!r}, which has keep={task.keep}; import into "
+                    "a new task, and offer that with extend_from or `mmreplay copy --append`"
+                )
             staged_task = staged_buffer.task(name)
             declare_fields(staged_task, flatten(task.fields))  # Unlike `fields=`, this changes none of them.
             fill(staged_task)

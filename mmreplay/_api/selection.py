@@ -70,6 +70,13 @@ class LocalSteps(Selectable):
     def _timeline(self) -> Hashable:
         return self._handle.log().timeline
 
+    def _draw_from_step_set(self, log: TaskLog, n: int, out: Batch | None) -> Batch | None:
+        """Do the work of `_draw_fast` where not all stored steps can be picked."""
+        step_set = None if out is not None or log.cursor.stale else self._step_set(log)
+        if step_set is None:
+            return None
+        return execute_drawn(log.full_gatherer, step_set.draw(self._random, *log.bounds(), n))
+
     def _read(self, request: SampleRequest, ids: Ids | None) -> Batch:
         run = self._handle.run_scan if ids is None else self._handle.run_read
         return run(lambda log: read(log, request, ids, self._selected_steps(log)))
@@ -244,12 +251,8 @@ class Selection(LocalSteps):
         return nest(self._handle.log().fields.items())
 
     def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
-        log = self._handle.last_log
         try:
-            if out is not None or log.cursor.stale:
-                return None
-            step_set = self._selector.members(log)
-            return execute_drawn(log.full_gatherer, step_set.draw(self._random, *log.bounds(), n))
+            return self._draw_from_step_set(self._handle.last_log, n, out)
         except (StaleRead, DamagedError):
             return None
 

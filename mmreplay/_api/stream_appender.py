@@ -7,15 +7,16 @@ value lacks its field's exact dtype and shape, if a field is not plain, or if th
 
 import math
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmreplay._api.full_disk import retry_if_disk_full
 from mmreplay._api.handles import TaskHandle
+from mmreplay._api.offer_writer import OfferWriter
 from mmreplay._engine.durability import task_changes
 from mmreplay._engine.live.buffer_directory import is_disk_full
 from mmreplay._engine.live.log import TaskLog
@@ -23,14 +24,13 @@ from mmreplay._engine.live.writes import WriterStreams, require_issued
 from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema import conversion
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
+from mmreplay._schema.labels import NO_IDS
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arguments import whole_number
-from mmreplay._util.arrays import Ids, copy_to_host
+from mmreplay._util.arrays import Array, Ids, copy_to_host
 from mmreplay._util.retries import Backlog, attempts
 from mmreplay._util.trees import Path, flatten
 from mmreplay.errors import ArgumentError, ClosedError, StorageError, UnknownTaskError
-
-_T = TypeVar("_T")
 
 _KEEPS_CHANGING = "other handles keep changing the task under this write; nothing was stored"
 
@@ -48,6 +48,8 @@ class StreamAppender:
         self._must_check_roles = cutting.at_jumps == CutAtJumps.ALWAYS
         self._cuts = cutting.at_jumps
         self._closed = False
+        # A task with a `keep` gets its steps through this, and never through the kernel's fast path.
+        self._offers = OfferWriter(task, stream_count, cutting.at_jumps) if task.last_log.retention else None
         self._has_fast_path = self._key_changes is None and not self._must_check_roles
         if task.buffer.mode != "r":
             # The finalizer must not refer to `self`, or this object would never be collected.
@@ -62,10 +64,15 @@ class StreamAppender:
 
         def resume(log: TaskLog) -> None:
             require_issued(log, ids)
-            is_stored = ids >= log.bounds()[0]
-            fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, ids, is_stored)
+            if log.retention and (ids >= 0).any():
+                raise ArgumentError(
+                    f"task {log.name!r} has a `keep`, and stores no open episode to go on with"
+                )
+            wanted = log.without_erased(ids)
+            is_stored = wanted >= log.bounds()[0]
+            fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, wanted, is_stored)
             # This is the index of the first step that cannot be continued, or -1 if all can.
-            refused = log.appender.resume(self.tails, ids, fingerprints) if log.appender else -1
+            refused = log.appender.resume(self.tails, wanted, fingerprints) if log.appender else -1
             if refused >= 0:
                 raise ArgumentError(
                     f"step {ids[refused]} of task {log.name!r} has a successor or a writer already; restore "
@@ -94,7 +101,7 @@ class StreamAppender:
 
         def resume(log: TaskLog) -> None:
             start, stop = log.bounds()
-            is_stored = (ids >= start) & (ids < stop)
+            is_stored = (ids >= start) & (ids < stop) & ~log.erased.contains(ids)
             if log.appender is None or len(ids) != self._streams.count or not is_stored.any():
                 return
             if not (is_restored or self._notices_jumps(log)):
@@ -120,7 +127,11 @@ class StreamAppender:
         `may_hold_tensors` is False in the second try, for which tensors have been copied to arrays.
         """
         appender = self._task.last_log.appender
-        if appender is not None and self._has_fast_path:
+        if self._offers is not None:
+            offered = self._offers.add_one(values) if self._has_fast_path else None
+            if offered is not None:
+                return offered
+        elif appender is not None and self._has_fast_path:
             try:
                 id = appender.append(self.tails, values)
                 if id >= 0:
@@ -134,16 +145,21 @@ class StreamAppender:
             (arrays,) = copy_to_host(values)
             if arrays is not values:  # The tensors have become arrays, which the fast path may take.
                 return self.add_one(arrays, may_hold_tensors=False)
-        return self.convert_and_add(values, (), envs=None)
+        return int(self.convert_and_add(values, (), envs=None)[0])
 
     def end(self, where: NDArray[np.bool_] | None) -> None:
         """End the open episodes of the streams in the mask `where`, or of all streams."""
         self._require_open()
+        if self._offers is not None:
+            self._offers.end(self._task.refresh_to_append(), where)
+            return
         flags = None if where is None else where.view(np.uint8)
         _end_episodes(self._task, self._streams, flags, abandon=False)
 
     def cut(self) -> None:
         """Leave every stream's open episode without an end, so that its next step begins a new one."""
+        if self._offers is not None:
+            self._offers.forget()
         _end_episodes(self._task, self._streams, where=None, abandon=True)
 
     def close(self) -> None:
@@ -162,16 +178,16 @@ class StreamAppender:
         if self._closed:
             raise ClosedError(f"this writer for task {self._task.name!r} is closed; make a new one")
 
-    def add_rows(self, values: dict[str, Any], count: int, envs: Ids | None) -> int:
-        """Store `count` steps, and return the first one's id.
+    def add_rows(self, values: dict[str, Any], count: int, envs: Ids | None) -> Ids:
+        """Store `count` steps, and return their ids.
 
         Without `envs`, they are consecutive steps of the only stream. Otherwise `envs` has each row's stream.
         """
         appender = self._task.last_log.appender
-        if appender is not None and self._has_fast_path:
+        if appender is not None and self._has_fast_path and self._offers is None:
             first = retry_if_disk_full(self._task, lambda: appender.append(self.tails, values, count, envs))
             if first >= 0:
-                return first
+                return np.arange(first, first + count)
         return self.convert_and_add(values, (count,), envs)
 
     def convert_and_add(
@@ -181,8 +197,8 @@ class StreamAppender:
         envs: Ids | None,
         mask: NDArray[np.bool_] | None = None,
         jumps: NDArray[np.uint8] | None = None,
-    ) -> int:
-        """Convert the values to the task's fields, store them, and return the first step's id.
+    ) -> Ids:
+        """Convert the values to the task's fields, store them, and return the steps' ids.
 
         Args:
             values: The values, nested like a step.
@@ -199,13 +215,13 @@ class StreamAppender:
             log = self._task.refresh_to_append()
             if log.appender is None:  # The task has no fields yet.
                 if count == 0:
-                    return 0
+                    return NO_IDS
                 with suppress(UnknownTaskError):  # The next attempt tells a rewind from a drop.
                     self._define_fields(leaves, leading)
                 continue
             arrays = conversion.conform(leaves, leading, log.fields, log.name)
             if count == 0:
-                return log.bounds()[1]
+                return NO_IDS
             if mask is not None:
                 arrays = {path: array[mask] for path, array in arrays.items()}
             if self._must_check_roles:
@@ -214,15 +230,32 @@ class StreamAppender:
                 self._has_fast_path = self._key_changes is None and not self._closed
             if self._key_changes:
                 jumps = self._key_changes.find(arrays, envs)
-            append = partial(self._streams.append, log, arrays, count, envs, jumps)
-            first = retry_if_disk_full(self._task, append)
-            if first >= 0:
+            ids = self._append(log, arrays, count, envs, jumps)
+            if ids is not None:
                 if self._key_changes:
                     self._key_changes.remember(arrays, envs)
-                return first
+                return ids
             if log.bounds()[1] + count >= MAX_ID:
                 raise ArgumentError(f"task {log.name!r} has run out of ids; use a new task")
         raise StorageError(_KEEPS_CHANGING)
+
+    def _append(
+        self,
+        log: TaskLog,
+        arrays: dict[Path, Array],
+        count: int,
+        envs: Ids | None,
+        jumps: NDArray[np.uint8] | None,
+    ) -> Ids | None:
+        """Store or offer converted steps, and return their ids. Return None if the caller must try again."""
+        if (log.retention is None) != (
+            self._offers is None
+        ):  # A rewind has brought another task of this name.
+            self._offers = OfferWriter(self._task, self._streams.count, self._cuts) if log.retention else None
+        if self._offers is not None:
+            return self._offers.add(log, arrays, count, envs, jumps)
+        first = retry_if_disk_full(self._task, partial(self._streams.append, log, arrays, count, envs, jumps))
+        return np.arange(first, first + count) if first >= 0 else None
 
     def _define_fields(self, leaves: dict[Path, Any], leading: conversion.Leading) -> None:
         """Infer the task's fields from its first steps. If those would be refused, define nothing."""
@@ -233,36 +266,6 @@ class StreamAppender:
         if self._must_check_roles:
             require_successions(Roles(fields, semantics))
         task.change(task_changes.define_fields, fields)
-
-
-def retry_if_disk_full(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    """Return `write()`. If the disk is full, commit, which deletes the evicted chunks, and try once more.
-
-    If that fails too, free the space that the failed write has taken, and raise its error.
-    """
-    try:
-        return _retry_after_backlog(task, write)
-    except StorageError as error:
-        if not is_disk_full(error):
-            raise
-    task.buffer.store.flush()
-    try:
-        return _retry_after_backlog(task, write)
-    except StorageError:
-        with suppress(StorageError):
-            task.change(task_changes.trim_unpublished)
-        raise
-
-
-def _retry_after_backlog(task: TaskHandle, write: Callable[[], _T]) -> _T:
-    """Return `write()`. If it finds that evicted steps are piling up undeleted, commit and try again."""
-    while True:
-        try:
-            return write()
-        except Backlog:
-            pass
-        with suppress(UnknownTaskError):  # It was dropped or rewound, which the next write finds out.
-            task.buffer.store.catch_up(task.name, task.id)
 
 
 def _end_episodes(

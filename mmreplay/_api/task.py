@@ -8,6 +8,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from mmreplay._api import editing
+from mmreplay._api.base.editing import Purge
 from mmreplay._api.base.task import BaseTask
 from mmreplay._api.consumer import Consumer
 from mmreplay._api.extending import Extending
@@ -19,8 +21,8 @@ from mmreplay._engine.durability.settled import run_settled
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import writes
 from mmreplay._engine.live.buffer_directory import BufferDirectory
-from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.query.episode_table import episode_columns
 from mmreplay._format.names import escape
 from mmreplay._sampling.batches import sample_task
 from mmreplay._sampling.executor import draw_and_execute
@@ -28,6 +30,7 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._schema.conversion import conform, merge_keywords, unpad_ragged
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.jumps import CutPolicy
+from mmreplay._schema.keep import Keep
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids
@@ -70,7 +73,17 @@ class Task(Extending, LocalSteps, BaseTask):
 
     @property
     def capacity(self) -> int | None:
-        return self._handle.log().capacity
+        return self._handle.log().most_steps
+
+    @property
+    def keep(self) -> Keep | None:
+        retention = self._handle.log().retention
+        return retention.keep if retention else None
+
+    @property
+    def offered(self) -> int:
+        """How many episodes or single steps have been offered to a task with a `keep`. Others have 0."""
+        return self._handle.log().cursor.offers
 
     def _semantics(self) -> TaskSemantics:
         return self._handle.log().semantics
@@ -132,7 +145,8 @@ class Task(Extending, LocalSteps, BaseTask):
             values: The same values as keywords.
 
         Returns:
-            The step's id.
+            The step's id. A task with a `keep` stores an episode only at its end, and only if it keeps it.
+            The result is -1 for a step that this call has not stored.
 
         Raises:
             ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
@@ -213,6 +227,12 @@ class Task(Extending, LocalSteps, BaseTask):
 
         handle.change(label)
 
+    def _purge(self, drop_checkpoints: bool, dry_run: bool) -> Purge:
+        return editing.purge(self._handle, drop_checkpoints, dry_run)
+
+    def _rewrite(self, ids: Ids, leaves: dict[Path, Any]) -> int:
+        return editing.rewrite(self._handle, ids, leaves)
+
     def _update_attrs(self, attrs: dict[str, Any]) -> None:
         self._handle.change(metadata_writer.update_attrs, attrs)
 
@@ -220,10 +240,16 @@ class Task(Extending, LocalSteps, BaseTask):
         """Change the capacity. Evicted steps do not come back.
 
         Args:
-            capacity: How many of the newest steps to keep from now on. With None, all are kept.
+            capacity: How many of the newest steps to keep from now on. With None, all are kept. A task with
+                a `keep` goes on choosing its steps by that, and always has a capacity.
         """
         capacity = None if capacity is None else whole_number("capacity", capacity, 1)
-        self._handle.run_by_id(self._handle.buffer.store.resize, capacity)
+        if self.keep is None:
+            self._handle.run_by_id(self._handle.buffer.store.resize, capacity)
+        elif capacity is None:
+            raise ArgumentError(f"task {self.name!r} has a `keep`, and so needs a capacity")
+        else:
+            editing.resize_kept(self._handle, capacity)
 
     def clear(self) -> None:
         self._handle.run_by_id(self._handle.buffer.store.clear)
@@ -243,8 +269,8 @@ class Task(Extending, LocalSteps, BaseTask):
         Args:
             name: The field's name. For a field inside a group, pass a tuple of names.
             field: A `Field`, or a dict of them.
-            values: A value for each stored step, discarded or not, oldest first. Without them, the steps get
-                the field's default.
+            values: A value for each id from `start` to `stop`, also if its step is discarded or erased.
+                Without them, the steps get the field's default.
             start: The id that the first value belongs to. Pass it if others may be writing.
 
         Raises:
@@ -296,7 +322,9 @@ class Task(Extending, LocalSteps, BaseTask):
 
     def _draw_fast(self, n: int, out: Batch | None) -> Batch | None:
         try:
-            return draw_and_execute(self._handle.last_log.full_gatherer, self._random, n, out)
+            log = self._handle.last_log
+            batch = draw_and_execute(log.full_gatherer, self._random, n, out)
+            return batch or self._draw_from_step_set(log, n, out)
         except (StaleRead, DamagedError):
             return None
 
@@ -335,8 +363,9 @@ class Task(Extending, LocalSteps, BaseTask):
         consumers = [f"{name} at {offset.next_id:,}" for name, offset in offsets.items()]
         facts = {
             "steps": f"{count:,}, of {stop:,} ever added",
-            "capacity": f"{log.capacity:,}" if log.capacity else "unbounded",
-            "discarded steps": f"{discarded:,}" if discarded > 0 else "",
+            "capacity": f"{log.most_steps:,}" if log.most_steps else "unbounded",
+            "keep": str(log.retention.keep) if log.retention else "",
+            "discarded or erased steps": f"{discarded:,}" if discarded > 0 else "",
             "priorities": "" if log.alpha is None else f"alpha {log.alpha}",
             "consumers": ", ".join(consumers),
         }

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, TypeVar
 
+from mmreplay._api.full_disk import retry_if_disk_full
 from mmreplay._api.handles import TaskHandle
 from mmreplay._api.selection import LocalSteps, handle_of, step_set_of
-from mmreplay._api.stream_appender import retry_if_disk_full
 from mmreplay._api.timeline_guard import TimelineGuard
 from mmreplay._engine.copies.steps import copier
 from mmreplay._engine.copies.steps.copier import BlockLabels, StepCopier, WriteAttempt

@@ -1,6 +1,5 @@
 """`Writer`: adds the steps of one or several environments to a task."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +69,8 @@ class Writer(Closing):
             values: The same values as keywords.
 
         Returns:
-            The step's id. With `num_envs` it is an array, which has -1 where `where` is false.
+            The step's id. With `num_envs` it is an array, which has -1 where `where` is false. In a task
+            with a `keep`, a step that this call has not stored has -1 too.
 
         Raises:
             ArgumentError: A field is missing or unknown, or a value does not fit its shape or dtype.
@@ -89,10 +89,10 @@ class Writer(Closing):
             return self._appender.add_one(values)
         count = len(self._all_envs)
         if mask is None:
-            first = self._appender.add_rows(values, count, self._all_envs)
-            return np.arange(first, first + count)
-        first = self._appender.convert_and_add(values, (count,), np.flatnonzero(mask), mask)
-        return np.where(mask, first + np.cumsum(mask) - 1, -1)
+            return self._appender.add_rows(values, count, self._all_envs)
+        ids = np.full(count, -1)
+        ids[mask] = self._appender.convert_and_add(values, (count,), np.flatnonzero(mask), mask)
+        return ids
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
         """Store consecutive steps, which may span episodes. It stores all or none.
@@ -112,11 +112,11 @@ class Writer(Closing):
         (values,) = copy_to_host(merge_keywords(steps, values))
         count = count_steps(values)
         if self._all_envs is None:
-            first = self._appender.add_rows(values, count, envs=None)
-            return np.arange(first, first + count)
+            return self._appender.add_rows(values, count, envs=None)
         leading = (count, len(self._all_envs))
-        first = self._appender.convert_and_add(values, leading, np.tile(self._all_envs, count))
-        return np.arange(first, first + math.prod(leading)).reshape(leading)
+        return self._appender.convert_and_add(values, leading, np.tile(self._all_envs, count)).reshape(
+            leading
+        )
 
     def end_episode(self, where: ArrayLike | None = None) -> None:
         """End the open episodes without setting a flag in the data.

@@ -21,9 +21,9 @@ POSITIONS = "episode_positions"
 class StepColumns(Mapping[str, Any]):
     """The steps from `start` to before `stop`, nested like a batch. A `where=` function receives this object.
 
-    A field is read only when it is asked for. Mutable fields are refused, since a step is tested only once.
-    `id_offset` is added to a shard's ids to give those of its cluster. With `prefix`, the object stands for
-    that group of fields.
+    Erased steps are left out. A field is read only when it is asked for. Mutable fields are refused, since a
+    step is tested only once. `id_offset` is added to a shard's ids to give those of its cluster. With
+    `prefix`, the object stands for that group of fields.
 
     The column `episode_positions` is there when it is asked for. It is not listed, since no batch has it.
     """
@@ -33,7 +33,8 @@ class StepColumns(Mapping[str, Any]):
         self._range = start, stop
         self._id_offset = id_offset
         self._prefix = prefix
-        self.size = stop - start
+        self.ids = steps.erased.gaps(start, stop).members() if steps.erased else np.arange(start, stop)
+        self.size = len(self.ids)
         self._read_for_filters: dict[Path, Array] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -88,14 +89,19 @@ class StepColumns(Mapping[str, Any]):
 
     def _read(self, path: Path) -> Array:
         if path == _IDS:
-            return np.arange(*self._range) + self._id_offset
+            return self.ids + self._id_offset
         if self._is_computed(path):
-            return self._steps.links.positions(np.arange(*self._range))
+            return self._steps.links.positions(self.ids)
         if self._steps.fields[path].mutable:
             raise ArgumentError(
                 f"where= cannot follow {format_path(path)}, which is mutable; label the episodes instead"
             )
-        return self._steps.read(path, *self._range)
+        start, stop = self._range
+        return (
+            self._steps.read(path, start, stop)
+            if self.size == stop - start
+            else self._steps.take(path, self.ids)
+        )
 
 
 def group_or_ragged_error(path: Path) -> ArgumentError:

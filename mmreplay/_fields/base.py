@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from mmreplay._fields.columns import ColumnSet
+from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.stored_field import StoredField
 from mmreplay._kernel import core
 from mmreplay._util.arrays import Array, Ids
@@ -46,6 +47,13 @@ class EncodedSteps:
     encoded_values: Mapping[Path, Array] = field(default_factory=dict)
 
 
+class NewRows(NamedTuple):
+    """What takes the place of some rows of an array, or of some entries if it consists of packs."""
+
+    numbers: Ids  # The rows or the entries, in ascending order.
+    values: Array  # For packs, each is `bytes`, or None for an entry that becomes absent.
+
+
 class FieldKind(StoredField):
     """One stored field, which can encode and read its values. It is safe to use from several threads.
 
@@ -78,7 +86,17 @@ class FieldKind(StoredField):
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
         """Fill `out` with the unpadded values of a run of steps, which need not be published yet.
 
-        Raise a `DamagedError` if a value cannot be decoded.
+        The values of erased steps mean nothing. Raise a `DamagedError` if another cannot be decoded.
+        """
+
+    @classmethod
+    @abstractmethod
+    def replacements(
+        cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, values: Mapping[Path, Array]
+    ) -> dict[ArraySpec, NewRows]:
+        """Return what must change in the arrays for some stored steps to have other values. Write nothing.
+
+        The ids ascend. `values` has at least one of the fields, encoded if the kind has `stores_encoded`.
         """
 
     def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:

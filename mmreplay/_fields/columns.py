@@ -17,7 +17,7 @@ How the kernel reads a column:
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -26,17 +26,44 @@ from mmreplay._kernel import core
 from mmreplay._schema.fields import Field
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.id_runs import NO_RUNS, IdRuns
+from mmreplay._util.trees import Path
 
 
 class ColumnSet:
     """Holds the kernel's column for each of a task's arrays. It is safe to use from several threads."""
 
-    def __init__(self, cursor: core.Cursor, arrays: Iterable[ArraySpec]) -> None:
+    def __init__(
+        self,
+        cursor: core.Cursor,
+        arrays: Iterable[ArraySpec],
+        erased: IdRuns = NO_RUNS,
+        staged_suffix: str = "",
+    ) -> None:
+        """The steps in `erased` have no values. `staged_suffix` is as for the kernel's `Column`."""
         self.cursor = cursor
-        self.by_directory = {array.directory: _open_column(cursor, array) for array in arrays}
+        self.by_directory = {array.directory: _open_column(cursor, array, staged_suffix) for array in arrays}
+        self.erased = erased
+        self._erased_ids = None
+        if erased:
+            self._erased_ids = core.IdSet(erased.next_other(0))
+            self._erased_ids.add_runs(erased.runs)
 
     def __getitem__(self, array: ArraySpec) -> core.Column:
         return self.by_directory[array.directory]
+
+    def gatherer(self, arrays: Mapping[Path, ArraySpec]) -> core.Gatherer:
+        """Return what copies the rows of these arrays to those places in a batch. It refuses erased steps."""
+        return core.Gatherer(
+            self.cursor, tuple(arrays), tuple(map(self.__getitem__, arrays.values())), self._erased_ids
+        )
+
+    def readable_ids(self, start: int, stop: int) -> Ids:
+        """Return the ids of a run of steps, with -1 for the erased ones, which then read as padding does."""
+        ids = np.arange(start, stop)
+        if self.erased:
+            ids[self.erased.mask(start, stop)] = -1
+        return ids
 
     def take(self, array: ArraySpec, ids: Ids) -> Array:
         """Return stored steps' rows of an array. For packs, those are the rows of their indexes."""
@@ -75,7 +102,7 @@ class ColumnSet:
                 os.close(fd)
 
 
-def _open_column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
+def _open_column(cursor: core.Cursor, array: ArraySpec, staged_suffix: str) -> core.Column:
     # To the kernel, the rows of a pack are those of its index: an offset and a size for each lane.
     row = Field((array.lanes, 2), "uint64") if array.lanes else array.field
     return core.Column(
@@ -88,4 +115,5 @@ def _open_column(cursor: core.Cursor, array: ArraySpec) -> core.Column:
         array.mutable,
         array.rows_kept_behind,
         len(array.field.shape) if array.lanes else -1,  # The axes of a pack's values. -1 means no packs.
+        staged_suffix,
     )

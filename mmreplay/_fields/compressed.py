@@ -1,18 +1,23 @@
 """The kind of field that has a codec, and is not deduplicated."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewRows, NewSteps
 from mmreplay._fields.columns import ColumnSet
-from mmreplay._fields.packs import decode_values, encode_frame, guess_frame_bytes, prepare_pack_write
+from mmreplay._fields.packs import (
+    decode_values,
+    encode_frame,
+    encode_frames,
+    guess_frame_bytes,
+    prepare_pack_write,
+)
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking
 from mmreplay._schema.fields import Field
 from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.trees import Path
 
 
 class CompressedField(FieldKind):
@@ -41,5 +46,16 @@ class CompressedField(FieldKind):
     def gather(cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, outs: Sequence[Array]) -> None:
         decode_values(columns, sharers[0].array, sharers[0].field, [(ids[:, None], outs[0])])
 
+    @classmethod
+    def replacements(
+        cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, values: Mapping[Path, Array]
+    ) -> dict[ArraySpec, NewRows]:
+        stored = sharers[0]
+        return {
+            stored.array: NewRows(ids, encode_frames(stored.array, stored.field, values[stored.path])[:, 0])
+        }
+
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
-        decode_values(columns, self.array, self.field, [(np.arange(start, stop)[:, None], out)], stop)
+        decode_values(
+            columns, self.array, self.field, [(columns.readable_ids(start, stop)[:, None], out)], stop
+        )

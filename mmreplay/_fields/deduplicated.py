@@ -15,18 +15,20 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewRows, NewSteps
 from mmreplay._fields.columns import ColumnSet
-from mmreplay._fields.packs import decode_values, encode_frame, guess_frame_bytes
+from mmreplay._fields.packs import decode_values, encode_frame, encode_frames, guess_frame_bytes, read_encoded
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
 from mmreplay._format.links import MAX_ID
 from mmreplay._format.names import INDEX
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field, frame_owner, frame_shape
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arguments import whole_number
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.classes import lazy_property
+from mmreplay._util.id_runs import IdRuns
 from mmreplay._util.trees import Path
 
 
@@ -143,11 +145,58 @@ class DeduplicatedField(FieldKind):
         references = [sharer.take_references(columns, ids) for sharer in sharers]
         decode_values(columns, sharers[0].data, sharers[0].field, list(zip(references, outs, strict=True)))
 
+    @classmethod
+    def replacements(
+        cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, values: Mapping[Path, Array]
+    ) -> dict[ArraySpec, NewRows]:
+        """Give the steps' lanes to their new frames.
+
+        A frame that lay there, and is still needed, moves to the first step that refers to it. That step has
+        a free lane, since it has stored no frame of its own for that reference.
+        """
+        data, lanes, reach = sharers[0].data, sharers[0].frames.lanes, sharers[0].frames.reach
+        near = IdRuns(np.stack([ids, ids + reach + 1], axis=1)).within(*columns.cursor.bounds()).members()
+        near = near[~columns.erased.contains(near)]
+        references = np.stack([sharer.take_references(columns, near) for sharer in sharers], axis=1)
+
+        # Find the frame for each reference that must be made anew.
+        frames = np.full(references.shape, None, object)
+        is_new = np.zeros(references.shape, bool)
+        rows = near.searchsorted(ids)
+        for number, sharer in enumerate(sharers):
+            if sharer.path in values:
+                frames[rows, number] = encode_frames(data, sharer.field, values[sharer.path])
+                is_new[rows, number] = True
+        is_moved = np.isin(references // lanes, ids) & ~is_new
+        frames[is_moved] = object_array(read_encoded(columns, data, references[is_moved]))
+
+        is_free = columns.take(data, near).view(np.int64)[..., 0] < 0
+        is_free[rows] = True
+        entries: dict[int, bytes | None] = dict.fromkeys(
+            (ids[:, None] * lanes + np.arange(lanes)).ravel().tolist()
+        )
+        placed: dict[bytes, int] = {}  # The newest entry of each frame.
+        for row, number, position in np.argwhere(is_new | is_moved).tolist():
+            frame, id = frames[row, number, position], int(near[row])
+            if frame not in placed or placed[frame] // lanes < id - reach:
+                lane = int(np.flatnonzero(is_free[row])[0])
+                is_free[row, lane] = False
+                placed[frame] = id * lanes + lane
+                entries[placed[frame]] = frame
+            references[row, number, position] = placed[frame]
+
+        numbers = sorted(entries)
+        changes = {data: NewRows(np.array(numbers), object_array([entries[entry] for entry in numbers]))}
+        for number, sharer in enumerate(sharers):
+            is_changed = (is_new | is_moved)[:, number].any(axis=1)
+            changes[sharer.array] = NewRows(near[is_changed], references[is_changed, number])
+        return changes
+
     def shared_frames(self, columns: ColumnSet) -> Any:
         return _StoredFrames(self, columns)
 
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
-        references = self.take_references(columns, np.arange(start, stop), stop)
+        references = self.take_references(columns, columns.readable_ids(start, stop), stop)
         decode_values(columns, self.data, self.field, [(references, out)], stop)
 
     def take_references(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Ids:
@@ -157,14 +206,16 @@ class DeduplicatedField(FieldKind):
         """
         # A damaged reference becomes `MAX_ID`. No such entry exists, so reading it raises an error.
         if stop < 0:
+            if columns.erased:
+                columns.gatherer({}).gather(ids, [])  # Gathering no fields only checks the ids.
             references = columns.take(self.array, ids)
             references[references < 0] = MAX_ID  # A damaged reference must not pass for padding.
-            references[ids < 0] = -1
         else:
             references = columns[self.array].read(stop - len(ids), stop)
             # A damaged reference must not pass for padding, nor for a reference to an evicted frame.
             oldest = np.maximum(ids[:, None] - self.frames.reach, 0)
             references[references < oldest * self.frames.lanes] = MAX_ID
+        references[ids < 0] = -1
         return references
 
 

@@ -62,7 +62,9 @@ class MutableValues:
         values = {path: rows[array] for path, array in self.arrays.items()}
         if self._layout.mutable_checksums is None:
             return values, np.zeros(stop - start, np.uint32)
-        return values, rows[self._layout.mutable_checksums] - self.checksums(values, start, stop)
+        differences = rows[self._layout.mutable_checksums] - self.checksums(values, start, stop)
+        differences[self._columns.erased.mask(start, stop)] = 0
+        return values, differences
 
     def check(self, start: int, stop: int) -> Mask:
         """Return whether each step's values match their checksum."""

@@ -18,6 +18,7 @@ from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field, image_codec, split_frames
+from mmreplay._schema.forms import object_array
 from mmreplay._util.arrays import Array, Ids
 from mmreplay.errors import DamagedError
 
@@ -33,6 +34,14 @@ def encode_frame(array: ArraySpec, frame: Any) -> bytes:
     if array.codec is None:
         return bytes(frame)
     return array.codec.encode(np.ndarray(array.field.shape, array.field.dtype, frame))
+
+
+def encode_frames(array: ArraySpec, field: Field, values: Array) -> Array:
+    """Return the encoded frames of each of a field's values, in the shape (steps, stack). Files stay so."""
+    if values.dtype.hasobject:
+        return values
+    frames = (frame for step in range(len(values)) for frame in split_frames(field, values[step, ...]))
+    return object_array([encode_frame(array, frame.tobytes()) for frame in frames]).reshape(-1, field.stack)
 
 
 def guess_frame_bytes(field: Field) -> int:

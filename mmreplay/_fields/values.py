@@ -18,9 +18,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewRows, NewSteps
 from mmreplay._fields.columns import ColumnSet
 from mmreplay._fields.mutable import MutableValues
+from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import Words
 from mmreplay._kernel import core
@@ -55,7 +56,10 @@ class FieldValues:
         return _MixedGatherer(self._columns, kinds)
 
     def read(self, path: Path, start: int, stop: int, out: Array | None = None) -> Array:
-        """Return one field's unpadded values for a run of steps, which need not be published yet."""
+        """Return one field's unpadded values for a run of steps, which need not be published yet.
+
+        The values of erased steps mean nothing.
+        """
         out = self.kinds[path].field.form.empty((stop - start,)) if out is None else out
         self.read_into({path: out}, start, stop)
         return out
@@ -79,7 +83,7 @@ class FieldValues:
         """
         kind = self.kinds[path]
         if kind.stores_encoded:
-            return kind.take_encoded(self._columns, np.arange(start, stop), stop)
+            return kind.take_encoded(self._columns, self._columns.readable_ids(start, stop), stop)
         return self.read(path, start, stop)
 
     def max_value_bytes(self, paths: Iterable[Path], start: int, stop: int) -> int:
@@ -98,6 +102,15 @@ class FieldValues:
             name: sharers[0].encode(sharers, self._columns, new, memory.get(name))
             for name, sharers in _group_sharers(self.kinds[path] for path in paths).items()
         }
+
+    def replacements(self, ids: Ids, values: Mapping[Path, Array]) -> dict[ArraySpec, NewRows]:
+        """Return what must change in each array for stored steps to have these values. See `FieldKind`."""
+        directories = {self.kinds[path].data.directory for path in values}
+        groups = _group_sharers(kind for kind in self.kinds.values() if kind.data.directory in directories)
+        changes: dict[ArraySpec, NewRows] = {}
+        for sharers in groups.values():
+            changes |= sharers[0].replacements(sharers, self._columns, ids, values)
+        return changes
 
     def add_digests(
         self, digests: Words, values: Mapping[Path, Array], paths: Collection[Path], sign: int = 1
@@ -197,8 +210,7 @@ class _MixedGatherer:
 
 
 def _plain_gatherer(columns: ColumnSet, kinds: list[FieldKind]) -> core.Gatherer:
-    paths = tuple(kind.path for kind in kinds)
-    return core.Gatherer(columns.cursor, paths, tuple(columns[kind.array] for kind in kinds))
+    return columns.gatherer({kind.path: kind.array for kind in kinds})
 
 
 def _group_sharers(kinds: Iterable[FieldKind]) -> dict[str, list[FieldKind]]:

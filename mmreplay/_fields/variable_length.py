@@ -5,14 +5,14 @@ share bytes only within one pack, which is evicted as a whole.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from mmreplay._fields.base import EncodedSteps, FieldKind, NewSteps
+from mmreplay._fields.base import EncodedSteps, FieldKind, NewRows, NewSteps
 from mmreplay._fields.columns import ColumnSet
 from mmreplay._fields.packs import read_encoded, undecodable_error
 from mmreplay._format.arrays import ArraySpec
@@ -22,6 +22,7 @@ from mmreplay._schema.fields import Field
 from mmreplay._schema.forms import MAX_ROW_BYTES, RaggedForm, TextForm, object_array
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.retries import StaleRead
+from mmreplay._util.trees import Path
 from mmreplay.errors import StorageError
 
 # Zarr puts this before a chunk's values: their number, which here is 1, and the size of that one value.
@@ -73,6 +74,14 @@ class _VariableLengthField(FieldKind):
 
         return EncodedSteps({}, pack, remember, {stored.path: new.values[stored.path]})
 
+    @classmethod
+    def replacements(
+        cls, sharers: Sequence[Self], columns: ColumnSet, ids: Ids, values: Mapping[Path, Array]
+    ) -> dict[ArraySpec, NewRows]:
+        contents = values[sharers[0].path][:, 0].tolist()
+        entries = {content: _HEADER.pack(1, len(content)) + content for content in set(contents)}
+        return {sharers[0].array: NewRows(ids, object_array([entries[content] for content in contents]))}
+
     def take_encoded(self, columns: ColumnSet, ids: Ids, stop: int = -1) -> Array:
         """Return the values without Zarr's header. Raise `DamagedError` if a header does not fit."""
         contents = read_encoded(columns, self.array, ids, stop)
@@ -105,7 +114,7 @@ class _VariableLengthField(FieldKind):
         outs[0][...] = sharers[0].take_unpadded(columns, ids)
 
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
-        out[...] = self.take_unpadded(columns, np.arange(start, stop), stop)
+        out[...] = self.take_unpadded(columns, columns.readable_ids(start, stop), stop)
 
     def sizes(self, columns: ColumnSet, ids: Ids) -> Ids:
         return _sizes_in(columns.take(self.array, ids))

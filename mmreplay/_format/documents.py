@@ -65,8 +65,8 @@ def is_our_node(content: bytes) -> bool:
         document = json.loads(content)
         if document["node_type"] == "group":
             return bool(document == json.loads(group_document()))
-        # `ArraySpec.document` gives the first axis one of these names.
-        return bool(re.fullmatch(r"step(_lane_\d+)?", document["dimension_names"][0]))
+        # `ArraySpec` and `Erasure` give the first axis one of these names.
+        return bool(re.fullmatch(r"step(_lane_\d+|_run)?", document["dimension_names"][0]))
     return False
 
 

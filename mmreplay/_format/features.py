@@ -37,9 +37,22 @@ WHOLE_UPDATES = "whole-updates"
 ELEMENT_NAMES = "element-names"
 """The elements of a field have names. An older writer would drop them from the record."""
 
+ERASED = "erased"
+"""The task has a list of erased steps. An older reader would take their blank rows for values."""
+
+REWRITES = "rewrites"
+"""Stored values have been corrected. An older reader would miss staged chunks, or keep old ones mapped."""
+
+KEEP = "keep"
+"""The task holds the steps with the highest scores. An older reader would draw the displaced ones too."""
+
+REPLACING_CHUNKS = frozenset({ERASED, REWRITES, KEEP})
+"""In a task with one of these features, a chunk's name may come to mean another file."""
+
 _KNOWN = frozenset(
     {AGENT_FLAGS, ROLES, JUMPS_ALLOWED, IDENTITIES, WHOLE_UPDATES, ELEMENT_NAMES, *ENDS.values()}
     | {LABELS, CONSUMERS, UPDATED_ATTRS, METADATA_JOURNALS}
+    | REPLACING_CHUNKS
 )
 
 

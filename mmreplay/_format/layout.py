@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.chunking import Chunking, checked_chunk_rows
-from mmreplay._format.features import AGENT_FLAGS, IDENTITIES, WHOLE_UPDATES
+from mmreplay._format.erasure import ErasedSteps, Erasure
+from mmreplay._format.features import AGENT_FLAGS, ERASED, IDENTITIES, KEEP, REWRITES, WHOLE_UPDATES
 from mmreplay._format.links import FORWARD, IDENTITY, LINKS, PRIORITY_BLOCK_ROWS
 from mmreplay._format.names import INDEX, escape
 from mmreplay._format.stored_field import Kinds, StoredField, decode_field
@@ -21,6 +22,7 @@ from mmreplay._util.trees import Path, flatten, nest
 
 MUTABLE_CHECKSUM = Field((), "uint32", mutable=True)
 PRIORITY = Field((), "float32", mutable=True)
+_SCORE_FACTOR = 2**32 - 1  # The weight of a score in its step's digest. No field has it.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Layout:
         alpha: The exponent of the priorities, if the task has any.
         has_identities: Whether `identities` exists. It is made before the first step is copied into the task.
         mutable_number: The number of `mutable_checksums`. Releases 1 and 2 stored no such array.
+        has_scores: Whether `scores` exists, as it does in a task with a `keep`.
+        erasure: The last erasure, if there has been one.
+        has_staged_chunks: Whether a rewrite is committed, but may not have renamed all its chunks yet.
     """
 
     directory: str
@@ -49,6 +54,9 @@ class Layout:
     alpha: float | None = None
     has_identities: bool = False
     mutable_number: int | None = None
+    has_scores: bool = False
+    erasure: Erasure | None = None
+    has_staged_chunks: bool = False
 
     # Making and changing a layout
 
@@ -97,6 +105,12 @@ class Layout:
         """Return this layout with a new array of amends."""
         return replace(self, amends_number=self.next_number, next_number=self.next_number + 1)
 
+    def with_erasure(self, steps: ErasedSteps, below: int) -> Self:
+        """Return this layout with a new list of erased steps. See `Erasure` for `below`."""
+        return replace(
+            self, erasure=Erasure.of(steps, self.next_number, below), next_number=self.next_number + 1
+        )
+
     def checked(self) -> Self:
         """Return this layout. Raise `ValueError` if it cannot be stored."""
         if list(checked_fields(nest(self.fields.items()))) != [stored.path for stored in self.stored_fields]:
@@ -113,7 +127,7 @@ class Layout:
 
     def encode(self) -> dict[str, Any]:
         """Return the value of the record's key `layout`."""
-        document = {
+        document: dict[str, Any] = {
             "fields": [stored.document() for stored in self.stored_fields],
             "index_chunk_rows": self.index_chunk_rows,
             "next_number": self.next_number,
@@ -121,6 +135,10 @@ class Layout:
         }
         if self.mutable_number is not None:
             document["mutable_checksums"] = self.mutable_number
+        if self.erasure:
+            document["erased"] = self.erasure.encode()
+        if self.has_staged_chunks:
+            document["staged"] = True
         return document
 
     @classmethod
@@ -137,6 +155,9 @@ class Layout:
             alpha=alpha,
             has_identities=IDENTITIES in features,
             mutable_number=_optional_number("mutable_checksums", document.get("mutable_checksums")),
+            has_scores=KEEP in features,
+            erasure=Erasure.decode(document["erased"]) if "erased" in document else None,
+            has_staged_chunks="staged" in document,
         ).checked()
 
     @property
@@ -149,6 +170,10 @@ class Layout:
             features.add(IDENTITIES)
         if self.mutable_checksums:
             features.add(WHOLE_UPDATES)
+        if self.erasure:
+            features.add(ERASED)
+        if self.has_staged_chunks:
+            features.add(REWRITES)
         return features
 
     # The fields
@@ -217,6 +242,13 @@ class Layout:
         rows = max(self.index_chunk_rows, PRIORITY_BLOCK_ROWS)
         return replace(self._index_array("priorities", PRIORITY), chunk_rows=rows)
 
+    @lazy_property
+    def scores(self) -> ArraySpec | None:
+        """The score of the offer that each step belongs to."""
+        if not self.has_scores:
+            return None
+        return replace(self._index_array("scores", Field((), "float64")), factor=_SCORE_FACTOR)
+
     def update_journal(self, task_id: int) -> str:
         """Return the name of the update journal's file. It lies inside an array, where Zarr ignores it."""
         return f"{self.links.directory}/updates-{task_id}.journal"
@@ -229,7 +261,7 @@ class Layout:
         arrays: list[ArraySpec | None] = [stored.array for stored in self.stored_fields]
         arrays += [stored.data for stored in self.stored_fields]
         arrays += [self.links, self.forward, self.amends, self.identities]
-        arrays += [self.mutable_checksums, self.priorities]
+        arrays += [self.mutable_checksums, self.priorities, self.scores]
         return tuple(dict.fromkeys(filter(None, arrays)))
 
     @lazy_property
@@ -237,6 +269,12 @@ class Layout:
         """The arrays that `update` writes to: those of the mutable fields, and their checksums."""
         of_fields = (stored.array for stored in self.mutable_fields.values())
         return tuple(filter(None, (*of_fields, self.mutable_checksums)))
+
+    @lazy_property
+    def erasable_arrays(self) -> tuple[ArraySpec, ...]:
+        """The arrays whose rows an erasure takes away. The rest of the index keeps its rows."""
+        kept = (self.links, self.forward, self.amends, self.identities, self.priorities)
+        return tuple(array for array in self.arrays if array not in kept)
 
     @lazy_property
     def groups(self) -> list[str]:

@@ -83,12 +83,17 @@ class LinkRows(NamedTuple):
         """Whether each step is the last of the call that stored it."""
         return np.asarray((self.words[:, 3] & _CLOSES_APPEND) != 0)
 
+    @property
+    def ends_by_flags(self) -> Mask:
+        """Whether each step was stored as the end of its episode."""
+        return np.asarray((self.words[:, 3] & _ENDS_EPISODE) != 0)
+
     def ends(self, forward: Words) -> Mask:
         """Return whether each step ends its episode, by a flag or by `end_episode`.
 
         `forward` has the same steps' rows of the array `forward`.
         """
-        return np.asarray(((self.words[:, 3] & _ENDS_EPISODE) != 0) | is_marked_end(forward))
+        return np.asarray(self.ends_by_flags | is_marked_end(forward))
 
 
 def is_marked_end(forward: Words) -> Mask:

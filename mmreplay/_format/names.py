@@ -14,6 +14,8 @@ CHECKPOINTS = ".checkpoints"  # The directory of a buffer's checkpoints.
 CHECKPOINT = ".checkpoint"  # The directory in a checkpoint for what is not part of the buffer.
 TIMELINE = f"{RUNTIME}/timeline"  # The file that counts the rewinds, for the processes that live through one.
 
+STAGED_SUFFIX = ".new"  # This ends the name of a chunk's new file, until a rewrite has renamed that.
+
 MAX_NAME_BYTES = 255
 
 # This matches the characters that a file system, a URL, a glob or a Zarr reader would take for something

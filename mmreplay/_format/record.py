@@ -9,10 +9,14 @@ import numpy as np
 
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES, group_document, parsing, seal, unseal
-from mmreplay._format.features import ENDS, JUMPS_ALLOWED, ROLES, require_known
+from mmreplay._format.features import ENDS, JUMPS_ALLOWED, KEEP, ROLES, require_known
 from mmreplay._format.layout import Layout
 from mmreplay._format.names import SPARE_RECORD, ZARR_JSON, escape
+from mmreplay._format.retention import Retention
 from mmreplay._format.stored_field import Kinds
+from mmreplay._schema.keep import Best
+from mmreplay._schema.roles import Roles
+from mmreplay._schema.scores import scorer_for
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arguments import MAX_COUNT, real_number, whole_number
 from mmreplay._util.trees import field_path
@@ -48,6 +52,7 @@ class TaskRecord:
         largest_mass: The largest `priority ** alpha` so far, which is what a new step gets.
         features: What a reader must know beyond format 1. A record never loses a feature.
         semantics: The roles, `ends` and `jumps` that the task was given.
+        retention: The task's `keep`, if it has one.
     """
 
     buffer_uid: str
@@ -63,12 +68,29 @@ class TaskRecord:
     largest_mass: float = 1.0
     features: frozenset[str] = frozenset()
     semantics: TaskSemantics = field(default_factory=TaskSemantics)
+    retention: Retention | None = None
 
     def with_layout(self, layout: Layout | None) -> Self:
         """Return the record with another layout, and with the features that the change brings."""
+        if layout and self.retention:
+            layout = replace(layout, has_scores=True)
         before = self.layout.features if self.layout else set()
         after = layout.features if layout else set()
         return replace(self, layout=layout, features=self.features | (after - before))
+
+    def with_retention(self, retention: Retention | None) -> Self:
+        """Return a new task's record with that `keep`, whose capacity takes the place of the record's."""
+        if retention is None:
+            return self
+        return replace(self, retention=retention, capacity=None, features=self.features | {KEEP})
+
+    def with_offers(self, count: int) -> Self:
+        """Return the record with that count of offers, if it has a `keep`."""
+        return replace(self, retention=replace(self.retention, offers=count)) if self.retention else self
+
+    @property
+    def offers(self) -> int:
+        return self.retention.offers if self.retention else 0
 
     def with_semantics(self, semantics: TaskSemantics) -> Self:
         """Return the record with other semantics. `ends` and `jumps` are stored only as features."""
@@ -100,6 +122,12 @@ class TaskRecord:
     def document_name(self) -> str:
         return record_name(self.name)
 
+    @property
+    def erased_list_name(self) -> str:
+        """The name of the file that lists the erased steps. The task must have one."""
+        assert self.layout is not None and self.layout.erasure is not None
+        return self.layout.erasure.chunk_name(self.layout.directory)
+
     def documents(self) -> dict[str, bytes]:
         """Return the content of the record's files, by name.
 
@@ -114,6 +142,8 @@ class TaskRecord:
         task: dict[str, Any] = {"buffer": self.buffer_uid, "name": self.name, "id": self.id}
         if ROLES in self.features:
             task["roles"] = {"given": dict(self.semantics.given), "taken": dict(self.semantics.taken)}
+        if self.retention:
+            task["keep"] = self.retention.encode()
         attributes = {
             "cursor": {"start": self.start, "stop": self.stop},
             "synced": self.synced,
@@ -128,7 +158,13 @@ class TaskRecord:
         return group_document(seal(attributes))
 
     def encode_new(self) -> bytes:
-        """Encode a record that has new fields or attrs. Raise `ArgumentError` if they make it too large."""
+        """Encode a record that has new fields or attrs.
+
+        Raise `ArgumentError` if they make it too large, or
+        if the fields give no score for its `keep`.
+        """
+        if self.layout and self.retention and isinstance(self.retention.keep, Best):
+            scorer_for(self.retention.keep, Roles(self.layout.fields, self.semantics))
         content = self.encode()
         if len(content) > MAX_DOCUMENT_BYTES // 4:
             raise ArgumentError(
@@ -165,6 +201,7 @@ class TaskRecord:
                 largest_mass=largest_mass,
                 features=features,
                 semantics=_decode_semantics(task, features, ours["attrs"]),
+                retention=Retention.decode(task["keep"]) if KEEP in features else None,
             )
 
 

@@ -88,8 +88,9 @@ class AmbiguityChecker:
         row_bytes = 64 + sum(4 * steps.fields[path].row_bytes for path in self._roles.flags.values())
         stop = min(stop, max((check.stop for check in checks), default=0))
         for first, last in blocks(max(self._scanned_stop, start), stop, row_bytes):
-            ids = np.arange(first, last)
+            ids = steps.erased.gaps(first, last).members()
             before = steps.links.before(ids, 1)[:, 0].copy()
+            before[steps.erased.contains(before)] = -1
             for index, check in enumerate(checks):
                 ambiguous = check.find(steps, ids, before)
                 if len(ambiguous):

@@ -46,11 +46,22 @@ def require_stored(steps: Steps, ids: Ids, step_set: StepSet | None = None) -> N
             )
         fate = "was evicted" if 0 <= id < start else "does not exist"
         raise IdError(f"step {id} {fate}; task {steps.name!r} {held}")
+    _require_not_given_up(steps, ids)
     if step_set is not None:
         is_selected = step_set.contains(ids)
         if not is_selected.all():
             id = int(ids.flat[is_selected.argmin()])
             raise IdError(f"step {id} is not in this selection; read it from task {steps.name!r}")
+
+
+def _require_not_given_up(steps: Steps, ids: Ids) -> None:
+    if steps.erased:
+        erased = ids[steps.erased.contains(ids)]
+        if len(erased):
+            raise IdError(f"step {erased[0]} of task {steps.name!r} was erased")
+    displaced = ids[steps.displaced(ids)]
+    if len(displaced):
+        raise IdError(f"step {displaced[0]} of task {steps.name!r} was evicted, to keep others")
 
 
 def _slots_at(steps: Steps, request: SampleRequest, ids: Ids, step_set: StepSet | None) -> Ids:

@@ -75,6 +75,11 @@ class SampleRequest:
         """
         choice = choice or choice_of(steps, self.prefixes)
         if self.view is not STEP:
+            if not steps.has_windows:
+                raise ArgumentError(
+                    f'task {steps.name!r} keeps single steps (unit="step"), which have no windows for '
+                    f'{self.view}; leave the view out, or use a task with unit="episode"'
+                )
             steps.require_episodes()
         options = (self.view, self.pick.adds, added)
         if choice.last_checked == options:

@@ -21,6 +21,7 @@ from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import terminated
 from mmreplay._schema.roles import Roles
 from mmreplay._util.arrays import Array, Ids, Mask, blocks
+from mmreplay._util.id_runs import NO_RUNS, IdRuns
 from mmreplay._util.retries import StaleRead
 from mmreplay._util.trees import Batch, Path, format_path
 from mmreplay.errors import ArgumentError, EmptyError
@@ -255,6 +256,8 @@ class Steps(Protocol):
     bounds: Callable[[], tuple[int, int]]  # Returns the `start` and `stop` of the stored range.
     mutable_paths: tuple[Path, ...] = ()  # An update can change these fields at any moment.
     is_retired: bool = False  # Whether no later call will use this object, so caching for it is pointless.
+    erased: IdRuns = NO_RUNS  # The steps that have no values any more. Gathering one raises an `IdError`.
+    has_windows: bool = True  # It is false if the task keeps single steps.
 
     @property
     def underlying(self) -> "Steps":
@@ -296,8 +299,15 @@ class Steps(Protocol):
         """The task's priorities. Asking for them raises an `ArgumentError` if it has none."""
 
     def undiscarded(self) -> StepSet | None:
-        """Return the steps that are not discarded, as of now, or None if none is discarded."""
+        """Return the steps that are not discarded, as of now, or None if none is discarded.
+
+        The set also leaves out the steps that are erased or displaced.
+        """
         return None
+
+    def displaced(self, ids: Ids) -> Mask:
+        """Return which of these stored steps the task's `keep` has given up. They wait to be erased."""
+        return np.zeros(ids.shape, bool)
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer:
         """Return what copies the values of those fields."""

@@ -73,6 +73,11 @@ class ClusterBuffer(BaseBuffer[ShardedTask], ShardedSource, ShardedCheckpointing
     # Tasks
 
     def _create_or_resume(self, spec: TaskSpec) -> tuple[ShardedTask, int | None]:
+        if spec.keep is not None:
+            raise ArgumentError(
+                f"a sharded task cannot have keep={spec.keep}, since its shards share no order of their "
+                "episodes; use a local buffer for that task, or fill one from each shard with extend_from"
+            )
         return self._cluster.in_one_timeline(self._find_or_create, spec)
 
     def _find_or_create(self, spec: TaskSpec) -> tuple[ShardedTask, int | None]:

@@ -90,7 +90,7 @@ class WriteReceiver:
                 appender.resume(_verified_ids(log, write, last_ids))
         if first is None and count:
             rows = nest(mark_pre_encoded(write.rows | {RECEIPT: np.full(count, write.receipt)}))
-            first = appender.convert_and_add(rows, (count,), write.envs, None, write.jumps)
+            first = int(appender.convert_and_add(rows, (count,), write.envs, None, write.jumps)[0])
         elif first is None:
             first = task.stop
         if write.ends is not None:

@@ -12,10 +12,10 @@ from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
 from mmreplay._conditions.criteria import Criterion, SplitSide
 from mmreplay._engine.durability import task_changes
-from mmreplay._engine.live.episodes import episode_columns
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.named_steps import stored_checksums
 from mmreplay._engine.live.selector import Selector
+from mmreplay._engine.query.episode_table import episode_columns
 from mmreplay._sampling.executor import UNPADDED, seeded_random
 from mmreplay._sampling.reading import read
 from mmreplay._sampling.request import SampleRequest

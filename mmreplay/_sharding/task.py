@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from mmreplay._api.base.editing import Purge
 from mmreplay._api.base.source import Selectable
 from mmreplay._api.base.task import BaseTask
 from mmreplay._conditions.columns import EpisodeColumns
@@ -364,9 +365,17 @@ class ShardedTask(ShardedSteps, BaseTask):
         """Raise an `ArgumentError`, since a sharded task has no consumers."""
         _refuse("consumer", "shards share no order, so record into a local task")
 
-    def extend_from(self, source: Any, *, only_new: bool = False) -> NoReturn:
+    def extend_from(
+        self, source: Any, *, only_new: bool = False, join: bool = False, transform: Any = None
+    ) -> NoReturn:
         """Raise an `ArgumentError`, since a sharded task cannot be copied into."""
         _refuse("extend_from", "write the source's batches with extend")
+
+    def _purge(self, drop_checkpoints: bool, dry_run: bool) -> Purge:
+        raise NotImplementedError
+
+    def _rewrite(self, ids: Ids, leaves: dict[Path, Any]) -> int:
+        raise NotImplementedError
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         fields = {path: field for path, field in self._parts.fields().items() if path in leaves}

@@ -22,6 +22,7 @@ from mmreplay._sampling.request import MAX_BATCH, SampleRequest
 from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field, checked_fields, describe_differences
 from mmreplay._schema.flags import Ends
+from mmreplay._schema.keep import Keep, checked_keep
 from mmreplay._schema.roles import require_roles_fit
 from mmreplay._schema.semantics import Jumps, TaskSemantics, checked_semantics
 from mmreplay._util.arguments import whole_number
@@ -45,14 +46,15 @@ class TaskSpec(NamedTuple):
     fields: dict[Path, Field] | None
     attrs: dict[str, Any] | None
     semantics: TaskSemantics
+    keep: Keep | None = None
 
     def require(
-        self, capacity: int | None, both_attrs: Sequence[dict[str, Any]], field_conflicts: Sequence[str] = ()
+        self, capacity: int | None, both_attrs: Sequence[dict[str, Any]], other_conflicts: Sequence[str] = ()
     ) -> None:
         """Raise an `ArgumentError` that lists how a stored task differs from the spec, if it does.
 
         `both_attrs` has the task's first and its current attrs; the spec may match either of the two.
-        `field_conflicts` describes how the task's fields differ.
+        `other_conflicts` describes how the task's fields and its `keep` differ.
         """
         conflicts = []
         if self.capacity not in (None, capacity):
@@ -66,7 +68,7 @@ class TaskSpec(NamedTuple):
             if key not in given or key not in attrs or given[key] != attrs[key]:
                 wanted, stored = _format_attr(given, key), _format_attr(attrs, key)
                 conflicts.append(f"attrs[{key!r}] is {wanted}, but stored as {stored}")
-        conflicts += field_conflicts
+        conflicts += other_conflicts
         if conflicts:
             raise ArgumentError(
                 f"task {self.name!r} exists and differs: {'; '.join(conflicts)}. "
@@ -104,8 +106,9 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
     def task(
         self,
         name: str,
-        *,
         capacity: int | None = None,
+        *,
+        keep: Keep | None = None,
         fields: Mapping[str, Any] | None = None,
         attrs: Mapping[str, Any] | None = None,
         roles: Mapping[str, str | Path | None] | None = None,
@@ -117,6 +120,8 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
         Args:
             name: The task's name, which may be any text.
             capacity: The most steps to keep; the oldest are evicted. By default a new task keeps all.
+            keep: A `Reservoir` or a `Best`, to have the task keep an even sample or the best, in place of its
+                newest steps. It needs a capacity, and cannot be changed later.
             fields: A dict of `Field` objects, nested like a step. By default they are inferred from the
                 first write.
             attrs: JSON data to keep with the task, such as the environment's parameters.
@@ -149,6 +154,7 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
             None if fields is None else checked_fields(fields),
             None if attrs is None else checked_attrs(attrs),
             semantics,
+            checked_keep(keep),
         )
         if spec.fields is not None:
             require_roles_fit(spec.fields, semantics, semantics.given)
@@ -160,8 +166,10 @@ class BaseBuffer(Source, Closing, Generic[_Task]):
     def _task_as_specified(self, spec: TaskSpec, fields: Mapping[str, Any] | None) -> _Task:
         """Create or resume a task, and refuse one that differs. `fields` are as the user wrote them."""
         task, stored_capacity = self._create_or_resume(spec)
-        field_conflicts = () if fields is None else describe_differences(fields, flatten(task.fields))
-        spec.require(stored_capacity, task._first_and_current_attrs(), field_conflicts)
+        conflicts = [] if fields is None else list(describe_differences(fields, flatten(task.fields)))
+        if spec.keep not in (None, task.keep):
+            conflicts.append(f"keep is {spec.keep}, but stored as {task.keep} (extend_from fills a new task)")
+        spec.require(stored_capacity, task._first_and_current_attrs(), conflicts)
         if spec.semantics != TaskSemantics():
             task._set_semantics(spec.semantics)
         return task

@@ -6,12 +6,14 @@ from typing import Any, ClassVar, Protocol, cast
 
 from numpy.typing import ArrayLike
 
+from mmreplay._api.base.editing import Editable
 from mmreplay._api.base.source import Selectable
 from mmreplay._format.record import MAX_ALPHA, checked_attrs
 from mmreplay._schema.conversion import merge_keywords
 from mmreplay._schema.fields import Field
 from mmreplay._schema.flags import Ends
 from mmreplay._schema.jumps import CutPolicy
+from mmreplay._schema.keep import Keep
 from mmreplay._schema.labels import checked_labels
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import Jumps, TaskSemantics
@@ -101,7 +103,7 @@ class Sink(metaclass=PicklesByPublicName):
         """
 
 
-class BaseTask(Selectable, Sink):
+class BaseTask(Selectable, Sink, Editable):
     """A task. Its public methods check their arguments, and leave the work to the private ones."""
 
     _LONGEST_NAP_S: ClassVar[float] = LONGEST_NAP_S  # The longest that `wait` sleeps between two polls.
@@ -167,6 +169,11 @@ class BaseTask(Selectable, Sink):
     @abstractmethod
     def capacity(self) -> int | None:
         """The most steps that the task keeps, or None if it keeps all."""
+
+    @property
+    def keep(self) -> Keep | None:
+        """The task's `Reservoir` or `Best`. It is None if the task keeps its newest steps."""
+        return None
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -269,7 +276,7 @@ class BaseTask(Selectable, Sink):
         """Leave episodes out of `len`, `read()`, `stats`, `episodes()`, every pick and every export.
 
         This sets the label `discarded`, so `label(ids, discarded=False)` brings them back. They keep their
-        space, and `read(ids)` still gives their steps.
+        space, and `read(ids)` still gives their steps, until `purge` erases them.
 
         Args:
             ids: The id of any step of each episode, in any shape. Evicted ids and -1 are skipped.

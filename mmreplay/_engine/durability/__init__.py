@@ -8,7 +8,9 @@
 | `recovery.py` | Finding a task's intact steps after a crash or in a copy. |
 | `commit.py` | Making a task's steps durable, and deleting the evicted ones. |
 | `metadata_writer.py` | Changing a task's labels, consumer offsets and attrs, and making them durable. |
-| `task_changes.py` | Creating and dropping tasks, and changing their fields and settings. |
+| `task_creation.py` | Creating and dropping tasks. |
+| `task_changes.py` | Changing a task's fields and settings. |
+| `chunk_edits.py`, `edit_records.py` | The new chunk files and the records of erasures and rewrites. |
 | `rewinding.py` | Putting other tasks in the place of all of a buffer's, in one step. |
 | `settled.py` | Reading the files by their names, beside such a rewind. |
 | `divergence.py` | Finding the first id that means another step after a rewind. |

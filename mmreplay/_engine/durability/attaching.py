@@ -6,10 +6,11 @@ that its chunks stay mapped.
 
 from contextlib import closing
 
+from mmreplay._engine.durability.edit_records import rename_staged_chunks
 from mmreplay._engine.durability.metadata_writer import recover_metadata
 from mmreplay._engine.durability.recovery import find_intact_range, recover
 from mmreplay._engine.live.buffer_directory import BufferDirectory, read_timeline
-from mmreplay._engine.live.log import TaskLog, private_log
+from mmreplay._engine.live.log import TaskLog, edition_of, private_log
 from mmreplay._engine.live.task_files import is_overlay
 from mmreplay._format.catalog import Rewinding
 from mmreplay._format.names import TIMELINE, cursor_name
@@ -36,7 +37,11 @@ def attach_writer(root: BufferDirectory, name: str, task_id: int, previous: Task
         cursor.raise_stop(record.stop)
         recover_metadata(root, TaskLog(record, cursor, writable=False))
         cursor.end_change()
-    return _live_log(root, name, task_id, _unless_rewound(previous, root.timeline()), cursor)
+    log = _live_log(root, name, task_id, _unless_rewound(previous, root.timeline()), cursor)
+    if log.layout is not None and log.layout.has_staged_chunks:  # A rewrite has crashed or failed.
+        rename_staged_chunks(root, log)
+        return attach_writer(root, name, task_id, previous=None)
+    return log
 
 
 def attach_reader(root: BufferDirectory, name: str, task_id: int, previous: TaskLog | None) -> TaskLog:
@@ -157,9 +162,14 @@ def _live_log(
     cursor.known_revision = cursor.revision
     root.task_id(name, task_id)
     record = root.record(name, task_id)
-    schema = (record.layout, record.alpha, record.semantics)
-    if previous is None or (previous.layout, previous.alpha, previous.semantics) != schema:
-        return TaskLog(record, cursor, root.writable)
+    schema = (record.layout, record.alpha, record.semantics, edition_of(record, cursor))
+    if previous is None or (previous.layout, previous.alpha, previous.semantics, previous.edition) != schema:
+        try:
+            return TaskLog(record, cursor, root.writable)
+        except DamagedError:
+            if root.record(name, task_id).layout == record.layout:
+                raise
+        return _live_log(root, name, task_id, None, live)  # Its list of erased steps was replaced meanwhile.
     for array in previous.arrays:
         previous.columns[array].release_tail()  # What lay past `stop` may have been removed.
     previous.adopt_record(record)

@@ -119,7 +119,7 @@ def _plan(log: TaskLog, old: TaskRecord, synced: int, durable: bool) -> _TaskCom
     start, stop = log.bounds()
     touched_from = log.cursor.begin_sync(synced)  # The lowest id whose mutable values need a sync.
     new = replace(old, start=start, stop=stop, synced=stop if durable else synced, capacity=log.capacity)
-    new = replace(new, largest_mass=log.cursor.largest_mass)
+    new = replace(new, largest_mass=log.cursor.largest_mass).with_offers(log.cursor.offers)
     unsynced: dict[str, bool] = {}
     if durable:
         for array in log.arrays:

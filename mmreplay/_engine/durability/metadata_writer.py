@@ -31,7 +31,7 @@ from mmreplay._schema.labels import DISCARDED, Label, merge_labels, require_comp
 from mmreplay._util import system
 from mmreplay._util.arrays import Array, Ids, blocks
 from mmreplay._util.runs import find
-from mmreplay.errors import ArgumentError, DamagedError, StorageError
+from mmreplay.errors import ArgumentError, DamagedError, IdError, StorageError
 
 _MOST_CONSUMERS = 10_000
 # So many bytes can be appended to a journal before it is rewritten, however short its base is.
@@ -48,10 +48,18 @@ _Snapshot = MetadataSnapshot[Any]
 def label_episodes(root: BufferDirectory, log: TaskLog, ids: Ids, values: Mapping[str, Array]) -> None:
     """Label the episodes of these steps. `values` has an array for each label, with a value for each id.
 
-    `ids` is one-dimensional. Evicted ids and -1 are skipped.
+    `ids` is one-dimensional. Evicted ids, -1 and the steps of purged episodes are skipped.
     """
     require_issued(log, ids)
     is_stored = ids >= log.bounds()[0]
+    if log.erased and is_stored.any():
+        is_purged = np.zeros(len(ids), bool)
+        oldest, _ = log.links.seek(ids[is_stored], np.zeros(np.count_nonzero(is_stored), np.int64))
+        is_purged[is_stored] = log.erased.contains(oldest)
+        if DISCARDED in values and not values[DISCARDED][is_purged].all():
+            id = ids[is_purged & ~values[DISCARDED]][0]
+            raise IdError(f"the episode of step {id} of task {log.name!r} was erased, and cannot come back")
+        is_stored &= ~is_purged
     if is_stored.any():
         first_ids = log.links.first_ids(ids[is_stored])
         labels = {name: merge_labels([Label(first_ids, array[is_stored])]) for name, array in values.items()}
@@ -62,6 +70,21 @@ def set_labels(root: BufferDirectory, log: TaskLog, labels: dict[str, Label]) ->
     """Store labels that name their episodes by first ids. Refuse one that has another type in the task."""
     require_compatible(log.labels.snapshot(reread=True).state, labels)
     _append_entry(root, log, log.labels, labels)
+
+
+def forget_erased_labels(root: BufferDirectory, log: TaskLog, still_discarded: Ids) -> None:
+    """Rewrite the journal without the labels of erased and evicted episodes, and without overridden values.
+
+    The episodes with the ascending first ids `still_discarded` keep their discards.
+    """
+    if LABELS.name in log.labels.record.features:
+        kept = {}
+        for name, label in log.labels.snapshot(reread=True).state.items():
+            is_kept = ~log.erased.contains(label.first_ids)
+            if name == DISCARDED:
+                is_kept |= find(still_discarded, label.first_ids)[1]
+            kept[name] = label.only(is_kept)
+        _rewrite_journal(root, log, log.labels, kept)
 
 
 def update_attrs(root: BufferDirectory, log: TaskLog, attrs: dict[str, Any]) -> None:

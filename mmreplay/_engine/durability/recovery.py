@@ -14,12 +14,14 @@ from errno import ENOENT
 import numpy as np
 
 from mmreplay._engine.durability.commit import commit_recovered
+from mmreplay._engine.durability.edit_records import store_erased
 from mmreplay._engine.durability.metadata_writer import recover_metadata
 from mmreplay._engine.live import task_files
-from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live.buffer_directory import BufferDirectory, read_erased
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.task_files import copy_up, has_chunk
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
+from mmreplay._format.erasure import ErasedSteps
 from mmreplay._format.links import MAX_ID, forward_words_to
 from mmreplay._format.names import RUNTIME, cursor_name
 from mmreplay._format.record import SPLICING_ATTR, UNBOUNDED, TaskRecord
@@ -91,10 +93,13 @@ def recover(root: BufferDirectory, record: TaskRecord) -> None:
     if lost_committed_steps:
         copy_up(root, record, intact.stop)
     cursor_was_wrong = intact.is_copy or cursor.bounds() != (intact.start, intact.stop)
+    if lost_committed_steps:
+        record = _without_lost_erasures(root, record, intact.stop)
+    offers = max(record.offers, cursor.offers if cursor.initialised else 0)
     largest_mass = max(record.largest_mass, cursor.largest_mass if cursor.initialised else 1)
     cursor.reset(intact.start, intact.stop, record.capacity or UNBOUNDED, largest_mass)
     cursor.known_revision = cursor.revision
-    cursor.committed = (record.start, record.synced)
+    cursor.committed, cursor.offers = (record.start, record.synced), offers
     log = TaskLog(record, cursor, writable=False)
     _prepare_last_chunks(root, log, lost_committed_steps)
     if log.values.mutable:
@@ -195,6 +200,15 @@ def _intact_stop(root: BufferDirectory, log: TaskLog, start: int, trusted: int, 
 
 
 # Bringing the files in line
+
+
+def _without_lost_erasures(root: BufferDirectory, record: TaskRecord, stop: int) -> TaskRecord:
+    """Store and return a record that has no id from `stop` on as erased, since those are issued again."""
+    erased = read_erased(root.directory, record)
+    if record.layout is None or record.layout.erasure is None or not erased.listed.count(stop, MAX_ID):
+        return record
+    kept = ErasedSteps(*(steps.within(0, stop) for steps in erased))
+    return store_erased(root, record, kept, min(record.layout.erasure.below, stop))
 
 
 def _prepare_last_chunks(root: BufferDirectory, log: TaskLog, lost_committed_steps: bool) -> None:

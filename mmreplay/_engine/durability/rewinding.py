@@ -21,7 +21,7 @@ from errno import EXDEV
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.durability.divergence import first_changed_id
 from mmreplay._engine.durability.metadata_writer import legacy_entry_files
-from mmreplay._engine.durability.task_changes import remove_orphan
+from mmreplay._engine.durability.task_creation import remove_orphan
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._format.catalog import Catalog, Rewinding

@@ -14,7 +14,7 @@ from errno import EROFS
 from functools import cache
 from typing import TypeVar
 
-from mmreplay._engine.durability import rewinding, task_changes
+from mmreplay._engine.durability import rewinding, task_changes, task_creation
 from mmreplay._engine.durability.attaching import attach_reader, attach_writer
 from mmreplay._engine.durability.commit import commit, has_uncommitted_steps, is_committed, mark_at_rest
 from mmreplay._engine.durability.worker import BackgroundWorker
@@ -93,7 +93,7 @@ class BufferStore:
         if self._sync_every_s is not None:
             self.root.locks.ask_for_durability()
         self.root.prepare(mode)
-        task_changes.remove_leftovers(self.root)
+        task_creation.remove_leftovers(self.root)
         rewinding.remove_staged(self.root)
         self._can_commit = True
 
@@ -265,7 +265,7 @@ class BufferStore:
 
     def drop(self, name: str) -> None:
         def run() -> None:
-            task_changes.drop_task(self.root, name)
+            task_creation.drop_task(self.root, name)
             self._refresh_logs()  # This unmaps the task's files, which frees their space.
 
         self.change(run, frees_space=True)
@@ -363,7 +363,12 @@ class BufferStore:
                 self._retry_at = time.monotonic() + _RETRY_AFTER_S
 
     def _release_evicted(self) -> None:
-        """Unmap the chunks that were evicted or dropped. A deleted file takes up space while it is mapped."""
+        """Unmap the chunks that were evicted, replaced or dropped. A file takes space while it is mapped."""
+        for log in self._survey().replacing:
+            replaced = log.cursor.chunks_replaced
+            if replaced != log.chunks_replaced:
+                log.chunks_replaced = replaced
+                log.release()
         for log in self._survey().recently_evicting():
             # Whatever is wrong, the next call on the task will meet it too.
             with suppress(Exception):

@@ -1,38 +1,30 @@
-"""Creating, changing and dropping tasks. The caller holds the metadata lock.
-
-A task is created or dropped by the replacement of the catalog. A crash before or after that may leave an
-*orphan*: the directory of a task that the catalog does not list. The next change that needs its place removes
-it, and so does the next writer that opens the buffer.
+"""Changing what a task stores. The caller holds the metadata lock.
 
 To change a task's fields, index arrays or roles, appends are held off, the new arrays are made whole and
 durable, and then the replacement of the record switches to them. What a crash leaves before or after that
 belongs to no field, and the next change removes it.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from errno import EEXIST
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from mmreplay._engine.durability import chunk_edits
 from mmreplay._engine.durability.commit import commit
-from mmreplay._engine.durability.metadata_writer import legacy_entry_files
 from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog, announce_change
 from mmreplay._engine.query.boundaries import describe_moved_boundary
 from mmreplay._fields.base import NewSteps, checksummed_values
 from mmreplay._fields.registry import KINDS
-from mmreplay._files import staging
 from mmreplay._format.arrays import ArraySpec
-from mmreplay._format.catalog import MAX_TASKS, Catalog
 from mmreplay._format.layout import Layout
-from mmreplay._format.names import INDEX, RUNTIME, ZARR_JSON, cursor_name, escape
-from mmreplay._format.record import UNBOUNDED, TaskRecord, decode_owner, record_name
+from mmreplay._format.names import INDEX, ZARR_JSON, cursor_name, escape
+from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
 from mmreplay._schema.fields import Field, checked_fields
 from mmreplay._schema.flags import END_FLAGS
@@ -41,143 +33,9 @@ from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util import system
 from mmreplay._util.arrays import Array
 from mmreplay._util.trees import Path, format_path, nest, resolve_path
-from mmreplay.errors import ArgumentError, ExistsError, FormatError, StorageError
+from mmreplay.errors import ArgumentError, StorageError
 
 _NEW_INDEX_BYTES = 24  # What a step's rows of `amends`, `identities` and `priorities` take together.
-
-
-# Creating and dropping a task
-
-
-def create_task(
-    root: BufferDirectory,
-    name: str,
-    capacity: int | None,
-    fields: Mapping[Path, Field] | None,
-    attrs: dict[str, Any],
-    semantics: TaskSemantics,
-) -> None:
-    """Create an empty task, unless one of that name exists. Its fields can be left for later."""
-    catalog = root.catalog()
-    if name in catalog.task_ids:
-        return
-    _require_room(catalog)
-    layout = None if fields is None else Layout.plan(name, fields, capacity, KINDS)
-    semantics = with_usual_flags(fields or {}, TaskSemantics().updated(semantics))
-    record = TaskRecord(catalog.uid, name, catalog.next_task_id, capacity, attrs, layout=None)
-    record = record.with_layout(layout).with_semantics(semantics)
-    documents = {record.document_name: record.encode_new(), **task_files.node_documents(layout)}
-    remove_orphan(root, catalog, name)
-    catalog = root.upgrade_format_for(record)
-    cursor_file = _replace_cursor(root, record)
-    task_files.install(root, documents, also_sync=[cursor_file, RUNTIME])
-    root.add_to_catalog(catalog, record)
-
-
-def adopt_task(root: BufferDirectory, source_path: str, name: str) -> None:
-    """Move a task in from a closed buffer on the same mount. That buffer is of no use afterwards."""
-    catalog = root.catalog()
-    with closing(BufferDirectory(source_path, "r")) as source:
-        if name in catalog.task_ids:
-            raise ExistsError(EEXIST, f"{root.path} has a task {name!r} already")
-        _require_room(catalog)
-        record = source.record(name, source.task_id(name))
-        record = replace(record, buffer_uid=catalog.uid, id=catalog.next_task_id)
-        source.replace(record.documents())
-    remove_orphan(root, catalog, name)
-    catalog = root.upgrade_format_for(record)
-    # The catalog uses up the id first. If a crash comes after the move, `_is_orphan` then recognises the
-    # directory, although it has steps.
-    root.replace({ZARR_JSON: replace(catalog, next_task_id=record.id + 1).encode()})
-    root.directory.rename([os.path.join(source_path, escape(name))], [escape(name)])
-    cursor_file = _replace_cursor(root, record)
-    root.directory.sync([cursor_file, RUNTIME, "."])
-    root.add_to_catalog(catalog, record)
-
-
-def _require_room(catalog: Catalog) -> None:
-    if len(catalog.task_ids) >= MAX_TASKS:
-        raise ArgumentError(f"a buffer holds up to {MAX_TASKS} tasks; drop some, or use another buffer")
-
-
-def _replace_cursor(root: BufferDirectory, record: TaskRecord) -> str:
-    """Give a new task a live cursor, in place of any that a crash has left. Return the name of its file."""
-    cursor_file = cursor_name(record.id)
-    root.directory.remove([cursor_file])
-    cursor = create_cursor(root, record)
-    cursor.home = root.locks.home()  # This goes into the mapped file. It tells recovery that this is no copy.
-    return cursor_file
-
-
-def create_cursor(root: BufferDirectory, record: TaskRecord) -> core.Cursor:
-    """Create the live cursor of a task that nobody has open, with the record's range and capacity."""
-    root.directory.allocate(cursor_name(record.id), core.CURSOR_BYTES)
-    cursor = core.Cursor(root.locks.file, cursor_name(record.id), writable=True)
-    cursor.reset(record.start, record.stop, record.capacity or UNBOUNDED, record.largest_mass)
-    cursor.committed = (record.start, record.stop)
-    cursor.closed_stop = record.stop  # The task counts as closed cleanly at this step. See `mark_at_rest`.
-    return cursor
-
-
-def drop_task(root: BufferDirectory, name: str) -> None:
-    """Take a task out of the catalog and delete its files. None of them is read, so they may be damaged."""
-    task_id = root.task_id(name)
-    catalog = root.catalog()
-    remaining = {other: id for other, id in catalog.task_ids.items() if other != name}
-    cursor_file = cursor_name(task_id)
-    has_cursor = root.directory.has(cursor_file, core.CURSOR_BYTES)
-    with announce_change(core.Cursor(root.locks.file, cursor_file if has_cursor else None, writable=True)):
-        # Dropping a task must work on a full disk, so it is `urgent`: it may spend the reserved space.
-        root.replace({ZARR_JSON: replace(catalog, task_ids=remaining).encode()}, urgent=True)
-    # The task's runtime files are its cursor, and release 2's entries for every kind of metadata.
-    root.directory.remove([cursor_file, *legacy_entry_files(root, task_id, kind=None)])
-    task_files.discard(root, escape(name))
-
-
-def remove_leftovers(root: BufferDirectory) -> None:
-    """Delete the orphans and staged files that interrupted changes and snapshots have left."""
-    staging.sweep(os.path.join(root.path, RUNTIME))
-    root.remove_tree(task_files.STAGE)
-    catalog = root.catalog()
-    for directory in set(root.directory.names(".")) - {RUNTIME, ZARR_JSON, *map(escape, catalog.task_ids)}:
-        if _is_orphan(root, catalog, directory):
-            task_files.discard(root, directory)
-
-
-def remove_orphan(root: BufferDirectory, catalog: Catalog, name: str) -> None:
-    """Clear the path for a new task. Raise `FormatError` if anything but an orphan is in the way."""
-    directory = escape(name)
-    with suppress(OSError):
-        system.rmdir_in(root.directory, directory)  # An interrupted deletion may have left an empty one.
-    try:
-        system.stat_in(root.directory, directory, follow_symlinks=False)
-    except FileNotFoundError:
-        return
-    if not _is_orphan(root, catalog, directory):
-        raise FormatError(
-            f"{os.path.join(root.path, directory)} is in the way of task {name!r}, and is not this "
-            "buffer's to delete; move it away, or choose another name"
-        )
-    task_files.discard(root, directory)
-
-
-def _is_orphan(root: BufferDirectory, catalog: Catalog, directory: str) -> bool:
-    """Return whether the directory is a task of this buffer that was dropped, or was never fully created."""
-    try:
-        buffer_uid, name, task_id, stop = decode_owner(root.read(f"{directory}/{ZARR_JSON}"), directory)
-    except StorageError:
-        return False
-    return (
-        buffer_uid == catalog.uid
-        and name not in catalog.task_ids
-        and record_name(name) == f"{directory}/{ZARR_JSON}"
-        # An orphan has an id that the catalog has given out, or has no steps. Any other task is newer than
-        # the catalog, as can happen in a copy, and must be kept.
-        and (task_id < catalog.next_task_id or stop == 0)
-    )
-
-
-# Changing what a task stores
 
 
 def define_fields(
@@ -188,7 +46,7 @@ def define_fields(
     A copy passes its source's `semantics`. Otherwise the task takes the flags that have their usual names.
     """
     if log.layout is None:
-        layout = replace(Layout.plan(log.name, fields, log.capacity, KINDS), alpha=log.alpha)
+        layout = replace(Layout.plan(log.name, fields, log.most_steps, KINDS), alpha=log.alpha)
         with quiesce(root, log) as (old, record):
             semantics = semantics or with_usual_flags(fields, old.semantics)
             _switch_record(root, old, record.with_layout(layout).with_semantics(semantics))
@@ -217,7 +75,7 @@ def add_fields(
     all_fields = checked_fields(nest({**log.fields, **fields}.items()))
     fields = {path: all_fields[path] for path in fields}
     with quiesce(root, log) as (old, record):
-        layout = old.known_layout.with_fields(fields, log.capacity, KINDS)
+        layout = old.known_layout.with_fields(fields, log.most_steps, KINDS)
         given = rows_for(record.start, record.stop)
         has_steps = record.start < record.stop
         for path, field in fields.items():
@@ -269,6 +127,12 @@ def enable_identities(root: BufferDirectory, log: TaskLog) -> None:
     if not log.known_layout.has_identities:
         with quiesce(root, log) as (old, record):
             _switch_record(root, old, record.with_layout(replace(old.known_layout, has_identities=True)))
+
+
+def enable_amends(root: BufferDirectory, log: TaskLog) -> None:
+    """Add the array `amends`, which a rewrite needs, to a task that has fields and lacks it."""
+    with quiesce(root, log) as (old, record):
+        _switch_record(root, old, record.with_layout(old.known_layout.with_new_amends()))
 
 
 def prepare_updates(root: BufferDirectory, log: TaskLog) -> None:
@@ -325,16 +189,19 @@ def trim_unpublished(root: BufferDirectory, log: TaskLog) -> None:
 
 @contextmanager
 def quiesce(
-    root: BufferDirectory, log: TaskLog, commits: bool = True
+    root: BufferDirectory, log: TaskLog, commits: bool = True, awaits_updaters: bool = False
 ) -> Iterator[tuple[TaskLog, TaskRecord]]:
     """Hold off all appends and commit the task. Yield a log that can be read meanwhile, and the record.
 
-    Without `commits`, appends are held off but nothing is committed.
+    Without `commits`, appends are held off but nothing is committed. With `awaits_updaters`, an update
+    that is running ends first; if it does not, this raises `StalledProcess`.
     """
     with announce_change(log.cursor):
         # `log` is stale from here on, since the revision is odd. A cursor that is opened now is not stale.
         cursor = core.Cursor(root.locks.file, cursor_name(log.id), writable=True)
         held = TaskLog(root.record(log.name, log.id), cursor, writable=False)
+        if awaits_updaters and held.values.mutable:
+            held.values.mutable.await_updaters()
         if commits:
             commit(root, [held])
         try:
@@ -404,6 +271,11 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
     dropped = {path: field for path, field in old.fields.items() if path not in new.fields}
     for array in arrays:
         task_files.create_blank_chunks(root.directory, new, array)
+    if arrays == [layout.amends] and not (added or dropped or old.known_layout.amends):
+        for chunk in arrays[0].chunks(start, stop):  # All its rows are zeros, so its chunks can be holes.
+            new.columns.write_blank(arrays[0], chunk * arrays[0].chunk_rows)
+        stop = start
+
     in_memory = added | dropped
     if layout.mutable_checksums in arrays:
         in_memory |= {path: old.fields[path] for path in old.mutable_paths}
@@ -435,9 +307,22 @@ def _fill_new_arrays(root: BufferDirectory, old: TaskLog, new: TaskLog, given: M
             rows[layout.mutable_checksums] = _mutable_checksums(old, new, values, first, last)
         for array, content in rows.items():
             new.columns[array].write(first, content, create=True)
+    _erase_again(root, new, arrays)
     directories = [array.directory for array in arrays]
     files = [f"{directory}/{name}" for directory in directories for name in root.directory.names(directory)]
     root.directory.sync(files + directories)
+
+
+def _erase_again(root: BufferDirectory, log: TaskLog, new_arrays: list[ArraySpec]) -> None:
+    """Take the rows of the erased steps out of arrays that have just been filled."""
+    erased = log.erased.within(*log.bounds())
+    for array in new_arrays if erased else ():
+        if array == log.known_layout.priorities:
+            chunk_edits.zero_priorities(log, erased)
+        elif array in log.known_layout.erasable_arrays:
+            for chunk in chunk_edits.chunks_to_erase(log, array, erased):
+                chunk_edits.erase_chunk(root, log, array, chunk, erased)
+    log.release()
 
 
 def _mutable_checksums(

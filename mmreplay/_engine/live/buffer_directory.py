@@ -16,7 +16,8 @@ from mmreplay._fields.registry import KINDS
 from mmreplay._files import staging
 from mmreplay._format.catalog import FORMAT_VERSION, Catalog
 from mmreplay._format.checkpoint import CHECKPOINT_ID
-from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document
+from mmreplay._format.documents import MAX_DOCUMENT_BYTES, array_document, parsing
+from mmreplay._format.erasure import ErasedSteps
 from mmreplay._format.names import CHECKPOINT, CHECKPOINTS, RUNTIME, TIMELINE, ZARR_JSON
 from mmreplay._format.record import TaskRecord, record_name
 from mmreplay._kernel import core
@@ -334,6 +335,19 @@ def read_timeline(directory: core.Directory) -> int:
     """Return the number of the timeline whose files the directory has. It is 0 until the first rewind."""
     content = directory.read(TIMELINE, MAX_DOCUMENT_BYTES) or b""
     return int(content) if content.isdigit() and len(content) < 10 else 0
+
+
+def read_erased(directory: core.Directory, record: TaskRecord) -> ErasedSteps:
+    """Read the list of erased steps that a record names. Raise `DamagedError` if it is missing or altered."""
+    if record.layout is None or record.layout.erasure is None:
+        return ErasedSteps()
+    erasure = record.layout.erasure
+    name = record.erased_list_name
+    content = directory.read(name, erasure.size_bytes)
+    if content is None:
+        raise directory.failure(ENOENT, name)
+    with parsing(os.path.join(directory.path, name)):
+        return erasure.parse(content, record.stop)
 
 
 def is_disk_full(error: BaseException | None) -> bool:

@@ -1,6 +1,6 @@
 """Lists the episodes of a task from its index, and keeps such a list up to date.
 
-An episode is listed once it has ended, and for as long as its first step is stored.
+An episode is listed once it has ended, and for as long as its first step is neither evicted nor erased.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,11 @@ import numpy as np
 from mmreplay._conditions.columns import EpisodeColumns
 from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._format.links import LinkRows, Words, is_marked_end
+from mmreplay._format.retention import Retention
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import require_rewards
 from mmreplay._sampling.steps import Steps
-from mmreplay._schema.labels import ALL_FALSE, DISCARDED, NO_IDS, OWN_COLUMNS, Label, discards_in
+from mmreplay._schema.labels import NO_IDS, OWN_COLUMNS, Label
 from mmreplay._util import runs
 from mmreplay._util.arrays import Array, Ids, Mask, blocks, squeezed
 from mmreplay._util.runs import find
@@ -29,6 +30,7 @@ class IndexedSteps(Steps, Protocol):
     cursor: core.Cursor  # The task's live cursor.
     labels: MetadataReader[Label]
     timeline: int
+    retention: Retention | None
 
     @property
     def links(self) -> core.Links:
@@ -39,6 +41,9 @@ class IndexedSteps(Steps, Protocol):
 
     def link_rows(self, start: int, stop: int) -> LinkRows:
         """Read the index rows of a range of steps. Each links its step to earlier ones."""
+
+    def scores(self, start: int, stop: int) -> Array:
+        """Read the scores of a range of steps, in a task that has a `keep`."""
 
     def checksums_at(self, ids: Ids) -> Words:
         """Return the checksums of any stored steps."""
@@ -143,12 +148,12 @@ def _add_steps(opened: EpisodeRows, log: IndexedSteps, first: int, last: int) ->
     """
     links = log.link_rows(first, last)
     ids = links.ids
-    begun = ids[links.positions == 0]
+    begun = ids[(links.positions == 0) & ~log.erased.mask(first, last)]
     # Each episode that begins here gets a row with its first id and zeros.
     zeros = [np.zeros((len(begun), *column.shape[1:]), column.dtype) for column in opened[1:]]
     rows = EpisodeRows._make(map(np.concatenate, zip(opened, (begun, *zeros), strict=True)))
     rows.identities[len(opened.first_ids) :] = log.identities(begun, begun)
-    # A step's episode is not listed if its first step has been evicted.
+    # A step's episode is not listed if its first step has been evicted or erased.
     row, is_listed = find(rows.first_ids, links.first_ids)
     row = row[is_listed]
     rewards = {path: log.fields[path].form.empty(ids.shape) for path in log.roles.rewards}
@@ -173,14 +178,3 @@ def _move_ended(
     closed = rows.only(has_ended)
     ended.append(closed._replace(terminated=log.terminated(closed.last_ids)))
     return rows.only(~has_ended)
-
-
-def episode_columns(log: IndexedSteps, with_discarded: bool, id_offset: int = 0) -> EpisodeColumns:
-    """Scan the task, and return its ended episodes with their labels."""
-    state, labels = log.labels.read_along_with(log.cursor.state)
-    _, rows, _ = EpisodeList.empty(log).caught_up(log, state)
-    if with_discarded:
-        labels = {DISCARDED: ALL_FALSE} | labels
-    elif discards_in(labels).true_count:
-        rows = rows.only(~discards_in(labels).of(rows.first_ids))
-    return rows.columns(labels, id_offset)

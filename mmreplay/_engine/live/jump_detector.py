@@ -81,6 +81,18 @@ class JumpDetector:
         result[is_stored] = self.fingerprints(stored, stored, {})
         return result
 
+    def jumps_within(self, values: Mapping[Path, Array]) -> Mask:
+        """Return whether each of a stream's new steps, from the second on, is a jump from the one before."""
+        pairs = [
+            pair
+            for pair in (*self.plain, *self._by_stored)
+            if len({values[path].dtype.hasobject for path in pair}) == 1
+        ]
+        rows = np.arange(len(next(iter(values.values()))) - 1)
+        if all(np.array_equal(values[obs][1:], values[next_obs][:-1]) for obs, next_obs in pairs):
+            return np.zeros(len(rows), bool)
+        return self.stored_jumps(lambda path, ids: values[path][ids], rows, rows + 1)
+
     def stored_jumps(self, take_as_stored: Take, before: Ids, ids: Ids) -> Mask:
         """Return whether each stored step is a jump from the step `before` it, as an append would decide."""
         is_jump = np.zeros(len(ids), bool)

@@ -13,28 +13,30 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from mmreplay._engine.live.buffer_directory import read_timeline
+from mmreplay._engine.live.appender_setup import appender_for
+from mmreplay._engine.live.buffer_directory import read_erased, read_timeline
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.metadata_reader import MetadataReader
 from mmreplay._engine.live.selector import Selector
 from mmreplay._fields.columns import ColumnSet
 from mmreplay._fields.values import FieldValues
-from mmreplay._format.arrays import ArraySpec
+from mmreplay._format.erasure import ErasedSteps
+from mmreplay._format.features import REPLACING_CHUNKS
 from mmreplay._format.layout import Layout
 from mmreplay._format.links import INDEX_ROW_BYTES, MAX_ID, LinkRows, Words
+from mmreplay._format.names import STAGED_SUFFIX
 from mmreplay._format.record import SOURCES_ATTR, SPLICING_ATTR, UNBOUNDED, TaskRecord
 from mmreplay._format.task_metadata import ATTRS, CONSUMERS, LABELS
 from mmreplay._kernel import core
 from mmreplay._sampling.ambiguities import AmbiguityChecker
 from mmreplay._sampling.steps import Frames, Gatherer, Steps, StepSet, WindowRule
-from mmreplay._schema.flags import pair_flags
-from mmreplay._schema.labels import DISCARDED
+from mmreplay._schema.labels import discards_in
 from mmreplay._schema.roles import Roles
-from mmreplay._schema.spellings import is_measurement
 from mmreplay._util.arrays import Array, Ids, Mask, blocks
 from mmreplay._util.classes import lazy_property
+from mmreplay._util.id_runs import IdRuns
 from mmreplay._util.retries import StaleRead
-from mmreplay._util.trees import Path, nest
+from mmreplay._util.trees import Path
 from mmreplay.errors import ArgumentError
 
 _T = TypeVar("_T")
@@ -49,7 +51,10 @@ class TaskLog(Steps):
     changed. The store then supplies a newer log.
     """
 
-    def __init__(self, record: TaskRecord, cursor: core.Cursor, writable: bool) -> None:
+    def __init__(
+        self, record: TaskRecord, cursor: core.Cursor, writable: bool, erased: ErasedSteps | None = None
+    ) -> None:
+        """`erased` is the content of the record's list of erased steps, if the caller has it."""
         self.cursor = cursor
         self.bounds = cursor.bounds
         self.name, self.id, self.buffer_uid = record.name, record.id, record.buffer_uid
@@ -60,9 +65,22 @@ class TaskLog(Steps):
         self.fields = layout.fields if layout else {}
         self.arrays = layout.arrays if layout else ()
         self.mutable_paths = tuple(layout.mutable_fields if layout else ())
-        self.columns = ColumnSet(cursor, self.arrays)
+        self.retention = record.retention  # The task's `keep`, if it has one.
+        self.has_windows = not (self.retention and self.retention.keep.unit == "step")
+        self.edition = edition_of(record, cursor)
+        self.erased_steps = erased or read_erased(cursor.locks.directory, record)
+        self.erased = self.erased_steps.listed
+        if layout and layout.erasure:
+            self.erased |= IdRuns([(0, layout.erasure.below)])
+        staged_suffix = STAGED_SUFFIX if layout and layout.has_staged_chunks else ""
+        self.columns = ColumnSet(cursor, self.arrays, self.erased, staged_suffix)
         self.values = FieldValues(layout, self.columns, self.id)
-        self.appender = _appender_for(self, layout) if writable and layout else None
+        self.appender = None
+        if writable and layout:
+            is_encoded = bool(self.values.not_plain)
+            self.appender = appender_for(
+                layout, self.columns, self.jump_detector, self.id, self.timeline, is_encoded
+            )
         self.full_gatherer = self.gatherer(tuple(self.fields))  # It gathers all the fields.
         self.cache = {}
         self.is_retired = False  # Whether no later call will use this log.
@@ -81,6 +99,7 @@ class TaskLog(Steps):
         self.distrusted_cursor: tuple[bytes | None] | None = None
         self.has_deleted_evicted = False  # Whether a commit through this log has deleted evicted chunks.
         self.discards_kept = 0  # How many discards of old episodes the last scan found to be still needed.
+        self.chunks_replaced = cursor.chunks_replaced  # The count when all chunks were last unmapped.
 
     @property
     def known_layout(self) -> Layout:
@@ -93,6 +112,11 @@ class TaskLog(Steps):
     def capacity(self) -> int | None:
         capacity = self.cursor.capacity
         return None if capacity >= UNBOUNDED else capacity
+
+    @property
+    def most_steps(self) -> int | None:
+        """The capacity as users know it. `capacity` is None with a `keep`, which evicts by score."""
+        return self.retention.capacity if self.retention else self.capacity
 
     def current_attrs(self) -> dict[str, Any]:
         """Return the record's attrs, overridden by those that `update_attrs` has stored."""
@@ -116,8 +140,8 @@ class TaskLog(Steps):
         All stored chunks are mapped first, so they stay readable whatever a writer evicts meanwhile.
         """
         cursor, labels = self.labels.read_along_with(self.cursor.freeze)
-        frozen = TaskLog(self._record, cursor, writable=False)
-        frozen.is_retired, frozen.timeline = True, self.timeline
+        frozen = TaskLog(self._record, cursor, writable=False, erased=self.erased_steps)
+        frozen.is_retired, frozen.timeline, frozen.edition = True, self.timeline, self.edition
         frozen.labels.pinned = labels
         try:
             for array in frozen.arrays:
@@ -182,12 +206,22 @@ class TaskLog(Steps):
     def undiscarded(self) -> StepSet | None:
         if self.cursor.has_no_discards:
             return None
-        version = self.cursor.labels_version  # It is read first, so that no later discard is missed.
-        discarded = self.labels.now().get(DISCARDED)
-        if discarded is None or not discarded.true_count:
-            self.cursor.no_discards_at = version
-            return None
+        if not (self.retention or self.erased):
+            version = self.cursor.labels_version  # It is read first, so that no later discard is missed.
+            if not discards_in(self.labels.now()).true_count:
+                self.cursor.raise_if_changed()  # The discards may be gone because their steps are erased.
+                self.cursor.no_discards_at = version
+                return None
         return self._undiscarded.members(self)
+
+    def displaced(self, ids: Ids) -> Mask:
+        if self.retention is None or not ids.size:
+            return np.zeros(ids.shape, bool)
+        return self._undiscarded.members(self).displaced(self.links.first_ids(ids))
+
+    def without_erased(self, ids: Ids) -> Ids:
+        """Return the ids with -1 for the erased steps, which a write skips as it does evicted ones."""
+        return np.where(self.erased.contains(ids), -1, ids) if self.erased else ids
 
     def gatherer(self, paths: tuple[Path, ...]) -> Gatherer:
         return self.values.gatherer(paths)
@@ -294,6 +328,11 @@ class TaskLog(Steps):
         array = self.known_layout.amends
         return np.zeros(stop - start, np.uint32) if array is None else self.columns[array].read(start, stop)
 
+    def scores(self, start: int, stop: int) -> Array:
+        """Read the scores of a range of steps, in a task that has a `keep`."""
+        assert self.known_layout.scores is not None
+        return self.columns[self.known_layout.scores].read(start, stop)
+
     def identities(self, ids: Ids, first_ids: Ids) -> Ids:
         """Return the identity of each stored step's episode, which begins at `first_ids`."""
         if self.layout is None or self.layout.identities is None or not len(ids):
@@ -305,10 +344,13 @@ class TaskLog(Steps):
         return np.where(fingerprints != 0, identities, first_ids)  # Only a copied step has a fingerprint.
 
     def check(self, start: int, stop: int) -> Mask:
-        """Read a range of steps, and return whether each matches its checksum."""
+        """Read a range of steps, and return whether each matches its checksum or is erased."""
+        is_erased = self.erased.mask(start, stop)
+        if is_erased.all():
+            return is_erased
         digests = np.zeros(stop - start, np.uint32)
         readable = self.values.add_stored_digests(digests, start, stop)
-        return self.matches(start, digests) & readable
+        return self.matches(start, digests) & readable | is_erased
 
     def matches(self, start: int, digests: Words) -> Mask:
         """Return whether each step from `start` on matches its checksum, given the digest of its fields."""
@@ -322,6 +364,8 @@ class TaskLog(Steps):
             core.add_digests(of_identities, rows, 1)
             of_identities[(rows[:, 0] | rows[:, 1]) == 0] = 0  # A row of zeros adds nothing.
             digests += of_identities
+        if self.known_layout.scores is not None:
+            core.add_digests(digests, self.scores(start, stop), self.known_layout.scores.factor)
         previous = int(links.checksums[0]) if before else 0
         return core.intact_rows(start, previous, links.words[before:], digests)
 
@@ -370,76 +414,26 @@ def announce_change(cursor: core.Cursor) -> Iterator[None]:
         cursor.end_change()
 
 
-def private_log(locks: core.LockFile, record: TaskRecord, start: int, stop: int) -> TaskLog:
+def edition_of(record: TaskRecord, cursor: core.Cursor) -> int:
+    """Return a number that differs between two logs of a task if its chunks may have been replaced between.
+
+    Neither a map nor what an encoder remembers of stored steps may outlast an edition.
+    """
+    return 0 if record.features.isdisjoint(REPLACING_CHUNKS) else cursor.known_revision
+
+
+def private_log(
+    locks: core.LockFile, record: TaskRecord, start: int, stop: int, erased: ErasedSteps | None = None
+) -> TaskLog:
     """Return a read-only log whose stored range is the given one, and which no writer moves."""
     cursor = core.Cursor(locks, name=None, writable=False)
     cursor.reset(start, stop, record.capacity or UNBOUNDED, record.largest_mass)
     cursor.known_revision = cursor.revision
-    return TaskLog(record, cursor, writable=False)
+    return TaskLog(record, cursor, writable=False, erased=erased)
 
 
 @lru_cache(maxsize=256)
 def _window_checker(rule: WindowRule) -> core.WindowChecker:
     return core.WindowChecker(
         rule.length, rule.before, rule.after, rule.stride, rule.cross, _EPISODE_RULES[rule.episode]
-    )
-
-
-# Setting up the kernel's appender, which writes a task's new steps
-#
-# A small append stores through a memory map, into disk blocks that were allocated beforehand. They are
-# allocated up to a 2 MiB boundary, or further if pages are larger than 4 KiB, because a write fault claims a
-# whole large folio. A steady writer takes its page faults ahead of time, before it takes the append lock.
-# Large appends use `pwrite`, and so do appends to small tasks in a buffer that has many.
-#
-# The appender also reads the flags that end episodes, and cuts episodes at jumps. If converting a value would
-# round it by a whole unit, the appender leaves it to the conversion in Python, which refuses it.
-
-# Appending through a map reserves up to 2 MiB for each field. That is nothing for a few tasks, but a buffer
-# may have thousands that stay small. So only this many tasks use a map from their first step on. A later task
-# that would reserve over 256 KiB appends by system calls, until it has filled a quarter of that space.
-_TASKS_MAPPED_AT_ONCE = 16
-# A writer that outruns the commits would make each commit longer than the last, until the disk is full. So it
-# waits once the evicted rows that are still on the disk outweigh the stored ones, within these limits.
-_LEAST_BACKLOG_BYTES = 64 << 20
-_MOST_BACKLOG_BYTES = 2 << 30
-
-
-def _appender_for(log: TaskLog, layout: Layout) -> core.Appender:
-    """Build the kernel's appender for the task. Its arguments are described at `Appender` in the kernel."""
-    columns, roles, jumps = log.columns, log.roles, log.jump_detector
-
-    def input_field(path: Path, node: dict[str, Any] | ArraySpec) -> core.InputField:
-        if isinstance(node, dict):
-            children = tuple(input_field((*path, key), child) for key, child in node.items())
-            return core.InputField(path[-1], children)
-        field = node.field
-        default = None if field.default is None else np.broadcast_to(field.default, field.shape)
-        return core.InputField(path[-1], columns[node], default, is_measurement(path))
-
-    arrays = {path: stored.array for path, stored in layout.stored.items()}
-    flags = {flag: columns[arrays[path]] for flag, path in roles.flags.items()}
-    flag_pairs = pair_flags(flags, roles.semantics.ends)
-    # The fields whose chunks are packs do not come as arrays, but as finished writes to those packs.
-    tree = nest((path, array) for path, array in arrays.items() if not array.lanes)
-    reserved_bytes = sum(min(array.chunk_bytes, core.ALLOCATION_BYTES) for array in layout.arrays)
-    starts_unmapped = log.id >= _TASKS_MAPPED_AT_ONCE and reserved_bytes > 256 << 10
-    row_bytes = layout.row_bytes
-    return core.Appender(
-        inputs=tuple(input_field((key,), node) for key, node in tree.items()),
-        links=columns[layout.links],
-        forward=columns[layout.forward],
-        amends=columns[layout.amends] if layout.amends else None,
-        identities=columns[layout.identities] if layout.identities else None,
-        priorities=columns[layout.priorities] if layout.priorities else None,
-        mutable_checksums=columns[layout.mutable_checksums] if layout.mutable_checksums else None,
-        flags=[(flags[one], flags[other], role) for one, other, role in flag_pairs],
-        successions=[(columns[arrays[obs]], columns[arrays[next_obs]]) for obs, next_obs in jumps.plain],
-        compared_parts=jumps.compared_parts,
-        cuts_at_jumps=bool(roles.cutting_successions()),
-        mapped_from=reserved_bytes // 4 // row_bytes if starts_unmapped else 0,
-        pack_count=sum(array.lanes > 0 for array in layout.arrays),
-        is_encoded=bool(log.values.not_plain),
-        backlog_rows=(_LEAST_BACKLOG_BYTES // row_bytes + 1, _MOST_BACKLOG_BYTES // row_bytes + 1),
-        timeline=log.timeline,
     )

@@ -13,7 +13,8 @@ Threads share the set, and one may draw from it while another catches up. A call
 still borrows it with `settled`. If the set must change while it is borrowed, the selection goes on with a
 copy.
 
-A task's undiscarded steps are a selection without criteria. Its set is built only if the task has discards.
+A task's undiscarded steps are a selection without criteria. Its set is built only if the task has discards,
+erased steps or a `keep`. The episodes that a `keep` has displaced count as discarded here.
 """
 
 import copy
@@ -28,6 +29,7 @@ from mmreplay._conditions.columns import EpisodeColumns, StepColumns
 from mmreplay._conditions.criteria import Criterion, EpisodeCriterion, SplitSide, StepCriterion
 from mmreplay._engine.live.episodes import EpisodeList, EpisodeRows, IndexedSteps
 from mmreplay._engine.live.named_steps import without_reissued
+from mmreplay._engine.live.ranking import DisplacedEpisodes
 from mmreplay._kernel import core
 from mmreplay._sampling.steps import StepCount, episode_ends
 from mmreplay._schema.labels import ALL_FALSE, NO_IDS, Label, discards_in
@@ -134,6 +136,8 @@ class SelectedSteps:
         self.episode_list = EpisodeList.empty(log)  # `episodes` uses it if no criterion needs such a list.
         self._results = _EpisodeResults(self.episode_list, {})
         self._tested_by: tuple[Criterion, ...] | None = None  # The criteria that gave those results.
+        self._displaced = DisplacedEpisodes(log.retention) if log.retention else None
+        self._stored_labels: dict[str, Label] = {}  # The labels of those results, without the displaced.
 
     def _use_ids(self, ids: core.IdSet) -> None:
         """Take this set, and expose its methods directly, which saves a Python call in each draw."""
@@ -155,8 +159,10 @@ class SelectedSteps:
 
         If a user's function raises an error, the set stays as it was, and the next call tries again.
         """
-        state, labels = log.labels.read_along_with(log.cursor.state)
+        state, stored_labels = log.labels.read_along_with(log.cursor.state)
+        log.cursor.raise_if_changed()  # An erasure takes its episodes' discards away.
         _, start, stop, *_ = state
+        labels = self._displaced.add_to(stored_labels, log, start, stop) if self._displaced else stored_labels
         if self._sides:
             log.require_episodes()
         if self._borrowers:
@@ -177,7 +183,7 @@ class SelectedSteps:
         # No user's function runs from here on, and the set of ids begins to change.
         self.state, self.is_half_updated = None, True
         self.ids.drop_below(start)
-        self._results, self._tested_by = results, criteria
+        self._results, self._tested_by, self._stored_labels = results, criteria, stored_labels
         first = max(self._assigned_stop, start)
         self._assign_episodes(log, last_ids, start)
         if not self._takes_only_ended:
@@ -192,15 +198,15 @@ class SelectedSteps:
         """Apply each `StepCriterion` to the steps that have not been tested yet."""
         for first, last in log.blocks(max(self._tested_stop, start), stop):
             columns = StepColumns(log, first, last, self._id_offset)
-            first_ids = log.link_rows(first, last).first_ids
-            mask = np.ones(last - first, bool)
-            for index, episodes_passed in self._episodes_passed.items():
+            first_ids = log.link_rows(first, last).first_ids[columns.ids - first]
+            mask = np.ones(columns.size, bool)
+            for index, episodes_passed in self._episodes_passed.items() if columns.size else ():
                 criterion = cast(StepCriterion, self._criteria[index])
                 mask &= without_reissued(
-                    log, criterion, np.arange(first, last), criterion.mask(columns), self._id_offset
+                    log, criterion, columns.ids, criterion.mask(columns), self._id_offset
                 )
                 episodes_passed.add(first_ids[mask])
-            steps_passed.assign(first, mask.view(np.uint8))
+            steps_passed.add(columns.ids[mask])
             self._tested_stop = last
 
     def _test_changed_episodes(
@@ -288,6 +294,8 @@ class SelectedSteps:
         mask = is_taken.repeat(np.diff(starts, append=len(first_ids)))
         if self._steps_passed is not None:
             mask &= self._steps_passed.contains(np.arange(first, last))
+        if log.erased.count(first, last):
+            mask &= ~log.erased.mask(first, last)
         self.ids.assign(first, mask.view(np.uint8))
 
     # Queries
@@ -316,6 +324,10 @@ class SelectedSteps:
         log = self._live_log()
         return self._takes_episodes(log, ids, log.links.first_ids(ids))
 
+    def displaced(self, first_ids: Ids) -> Mask:
+        """Return whether the task's `keep` has displaced each of these episodes."""
+        return (self._displaced.label if self._displaced else ALL_FALSE).of(first_ids)
+
     def _live_log(self) -> IndexedSteps:
         log = self.log()
         if log is None:
@@ -328,6 +340,8 @@ class SelectedSteps:
         if self._takes_only_ended:
             return results.flagged.of(first_ids)
         mask = ~discards_in(results.labels).of(first_ids)
+        if log.erased:
+            mask &= ~log.erased.contains(ids)
         if self._tests_episodes:
             mask &= ~results.flagged.of(first_ids)
         for side in self._sides:
@@ -352,7 +366,7 @@ class SelectedSteps:
         mask = self._takes_episodes(log, rows.last_ids, rows.first_ids)
         for episodes_passed in self._episodes_passed.values():
             mask &= episodes_passed.contains(rows.first_ids)
-        return rows.only(mask).columns(results.labels, self._id_offset)
+        return rows.only(mask).columns(self._stored_labels, self._id_offset)
 
     def exclusions(self) -> str:
         """Say how many steps are selected and what each criterion keeps, for an error message."""
@@ -365,8 +379,10 @@ class SelectedSteps:
         if self._steps_passed is not None:
             wheres = " and ".join(str(self._criteria[index]) for index in self._episodes_passed)
             reasons.append(f"{self._steps_passed.count(start, stop)} steps meet {wheres}")
-        if discarded := discards_in(results.labels).true_count:
+        if discarded := discards_in(self._stored_labels).true_count:
             reasons.append(f"{discarded} episodes are discarded")
+        if erased := self._live_log().erased.count(start, stop):
+            reasons.append(f"{erased} steps are erased")
         return f"{self.count(start, stop)} of its {stop - start} steps are selected: {'; '.join(reasons)}"
 
 

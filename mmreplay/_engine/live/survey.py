@@ -21,6 +21,7 @@ class CursorSurvey:
 
     def __init__(self, logs: Iterable[TaskLog]) -> None:
         self.logs = list(logs)
+        self.replacing = [log for log in self.logs if log.edition]  # Those whose chunks may be replaced.
         self._cursors = tuple(log.cursor for log in self.logs)
         # The tasks' starts as the last two calls of `recently_evicting` saw them, the older first.
         self._starts = [np.full(len(self.logs), -1)] * 2

@@ -31,6 +31,8 @@ def node_documents(layout: Layout | None, rows: int = 0) -> dict[str, bytes]:
     if layout is None:
         return {}
     groups = {f"{group}/{ZARR_JSON}": group_document() for group in layout.groups}
+    if layout.erasure:
+        groups |= layout.erasure.documents(layout.directory)
     return groups | {array.document_name: array.document(rows) for array in layout.arrays}
 
 

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.base import NewSteps, checksummed_values
 from mmreplay._fields.values import row_crcs
-from mmreplay._format.links import Words
+from mmreplay._format.links import Words, position_words
+from mmreplay._format.retention import SCORES
 from mmreplay._kernel import core
 from mmreplay._schema.conversion import conform
 from mmreplay._schema.fields import is_plain
@@ -39,9 +40,9 @@ class WriterStreams:
     def __init__(self, count: int, cuts: CutAtJumps = CutAtJumps.AS_THE_TASK) -> None:
         self.count = count
         self.tails = core.Streams(count, cuts)  # The last step of each stream, which the kernel keeps.
-        # What the encoders keep between appends, such as recent frames. The key is `system.lineage()` and the
-        # timeline, so that nothing is used after a fork or a rewind.
-        self._memory: dict[tuple[int, int], dict[str, Any]] = {}
+        # What the encoders keep between appends, such as recent frames. The key is `system.lineage()`, the
+        # timeline and the edition, so that nothing is used after a fork, a rewind, an erasure or a rewrite.
+        self._memory: dict[tuple[int, int, int], dict[str, Any]] = {}
 
     def append(
         self,
@@ -52,22 +53,33 @@ class WriterStreams:
         jumps: NDArray[np.uint8] | None,
         positions: Words | None = None,
         identities: Ids | None = None,
+        scores: Array | None = None,
     ) -> int:
         """Append `count` steps, and return the first one's id, or -1 if the caller must try again.
 
         `envs` has the stream of each step, and is None if all are in stream 0. `jumps` marks the steps that
         must begin an episode. Only a copy passes `positions` and `identities`, which hold the steps'
-        positions in their episodes and their identities in the task that they come from.
+        positions in their episodes and their identities in the task that they come from. A task with a
+        `keep` needs `scores`.
         """
         if log.appender is None:
             return -1
         paths = log.values.not_plain
+        extra = [] if scores is None else [(SCORES, scores)]
         if not paths:
             return log.appender.append(
-                self.tails, nest(values.items()), count, envs, jumps, (), None, positions, identities
+                self.tails,
+                nest([*values.items(), *extra]),
+                count,
+                envs,
+                jumps,
+                (),
+                None,
+                positions,
+                identities,
             )
         new = NewSteps(values, np.zeros(count, np.int64) if envs is None else envs, log.bounds()[1])
-        key = system.lineage(), log.timeline
+        key = system.lineage(), log.timeline, log.edition
         encoded = log.values.encode(paths, new, self._memory.get(key, {}))
         stored = checksummed_values(values, encoded.values())
         digests = np.zeros(count, np.uint32)
@@ -79,7 +91,7 @@ class WriterStreams:
         for encoding in encoded.values():
             rows |= encoding.rows
         packs = tuple(encoding.pack for encoding in encoded.values() if encoding.pack is not None)
-        nested = nest(rows.items())
+        nested = nest([*rows.items(), *extra])
         first = log.appender.append(
             self.tails, nested, count, envs, jumps, packs, digests, positions, identities, fingerprints
         )
@@ -89,8 +101,33 @@ class WriterStreams:
         return first
 
 
+def append_offers(
+    log: TaskLog,
+    values: Mapping[Path, Array],
+    scores: Array,
+    lengths: Ids,
+    cuts_at_jumps: bool,
+    identities: Ids | None = None,
+) -> int:
+    """Append offers to a task with a `keep`, and return the first id, or -1 if the caller must try again.
+
+    Each offer is a stream of its own, so no window leads from one to the next. An episode ends with its last
+    step. A single step is stored as if its episode's beginning were missing, so that it is no whole episode.
+    """
+    count = int(lengths.sum())
+    is_last = np.zeros(count, bool)
+    is_last[np.cumsum(lengths) - 1] = log.has_windows
+    positions = position_words(np.full(count, 0 if log.has_windows else 1), is_last)
+    streams = WriterStreams(len(lengths), CutAtJumps.ALWAYS if cuts_at_jumps else CutAtJumps.NEVER)
+    envs = np.arange(len(lengths)).repeat(lengths)
+    first = streams.append(log, values, count, envs, None, positions, identities, scores.repeat(lengths))
+    if first >= 0 and log.appender is not None:
+        log.appender.end(streams.tails, None, True)
+    return first
+
+
 def update_fields(log: TaskLog, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
-    """Write new values into mutable fields, and return True. Evicted steps are skipped.
+    """Write new values into mutable fields, and return True. Evicted and erased steps are skipped.
 
     Return False, with nothing written, if the caller must run `prepare_updates` first and then try again.
     """
@@ -108,7 +145,7 @@ def update_fields(log: TaskLog, ids: Ids, leaves: Mapping[Path, Any]) -> bool:
         return True
     if not log.values.mutable.is_prepared:
         return False
-    log.values.mutable.update(ids, rows)
+    log.values.mutable.update(log.without_erased(ids), rows)
     return True
 
 
@@ -121,13 +158,13 @@ def _why_immutable(log: TaskLog, path: Path) -> str:
     field = log.fields[path]
     if not field.form.has_fixed_shape:
         return (
-            f"{what} is {field.form.name}, and such values cannot be updated. Replace "
-            "the whole field with drop_field and add_field, or keep what changes in the episodes' labels"
+            f"{what} is {field.form.name}, and such values cannot be updated. Correct them with "
+            "task.rewrite, or keep what changes often in the episodes' labels"
         )
     plain = "" if is_plain(field) else " and no codec or dedupe"
     return (
-        f"{what} is not mutable. Declare it with mutable=True{plain} when you create the task, or replace "
-        "it with drop_field and add_field"
+        f"{what} is not mutable. Declare it with mutable=True{plain} when you create the task, or correct "
+        "stored values with task.rewrite"
     )
 
 
@@ -135,7 +172,7 @@ def update_priorities(log: TaskLog, ids: Ids, priorities: NDArray[np.float64], w
     """Set the priorities of the steps that are not evicted. Without `write`, only check the arguments."""
     log.require_priorities()
     require_issued(log, ids)
-    refused = log.priorities.update(ids, priorities, write) if log.layout else -1
+    refused = log.priorities.update(log.without_erased(ids), priorities, write) if log.layout else -1
     if refused >= 0:
         raise ArgumentError(
             f"the priority of step {ids.flat[refused]} is {priorities.flat[refused]}, but priorities must be "

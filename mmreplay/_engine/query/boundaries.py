@@ -79,7 +79,7 @@ def describe_moved_boundary(
     if before.ending_rule() != after.ending_rule():
         flag_bytes = sum(log.fields[path].row_bytes for path in after.flags.values())
         for block in log.blocks(start, stop, 64 + 4 * flag_bytes):
-            ids = np.arange(*block)
+            ids = log.erased.gaps(*block).members()
             ends = after.ended(log.take, ids)
             gained = ends & ~stored_ends(log, ids)
             if gained.any():
@@ -94,7 +94,7 @@ def describe_moved_boundary(
     if checks_jumps and new_pairs - old_pairs:
         detector = JumpDetector(after)
         for block in log.blocks(*log.bounds()):
-            if phrase := describe_uncut_jump(log, detector, np.arange(*block)):
+            if phrase := describe_uncut_jump(log, detector, log.erased.gaps(*block).members()):
                 return phrase
     return None
 
@@ -106,7 +106,7 @@ def stored_ends(log: TaskLog, ids: Ids) -> Mask:
 
 def describe_uncut_jump(log: TaskLog, detector: JumpDetector, ids: Ids) -> str | None:
     """Describe the first of these steps that is a jump inside its episode, or return None if none is."""
-    before = log.links.before(ids, 1)[:, 0]
+    before = log.without_erased(log.links.before(ids, 1)[:, 0])
     ids, before = ids[before >= 0], before[before >= 0]
     jumps = ids[detector.stored_jumps(log.take_as_stored, before, ids)]
     if not len(jumps):
@@ -158,6 +158,7 @@ def unflagged_jumps(log: TaskLog, ids: Ids) -> Ids:
     if not len(ids) or not log.roles.cutting_successions():
         return ids[:0]
     before = log.link_rows(int(ids[0]), int(ids[-1]) + 1).predecessors[ids - ids[0]]
+    before = log.without_erased(before)
     ids, before = ids[before >= start], before[before >= start]
     goes_on = ~stored_ends(log, before)
     ids, before = ids[goes_on], before[goes_on]

@@ -13,7 +13,7 @@ import numpy as np
 
 from mmreplay._engine.copies.steps.copier import ExclusiveDestination, OpenChains, StepCopier
 from mmreplay._engine.copies.steps.source import StepBlock, StepsToCopy, direct_access, read_blocks
-from mmreplay._engine.durability import metadata_writer, task_changes
+from mmreplay._engine.durability import metadata_writer, task_changes, task_creation
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live.jump_detector import JumpDetector
 from mmreplay._engine.live.log import TaskLog
@@ -61,7 +61,7 @@ def rebuild(path: str, dest: str, progress: Progress, requested: Mapping[str, Ta
                 old = damaged.open_log(record, scaffold)
                 intact = damaged.find_intact_steps(record, old, advance)
                 metadata = damaged.read_metadata(record)
-                new = _create_task(store, record, old, semantics_of[record.name])
+                new = _create_task(store, _with_new_ids(record, old, intact), old, semantics_of[record.name])
                 labels = metadata.get(LABELS, {})
                 _copy_steps(old, intact, labels, new, advance, new_episodes=record.name in requested)
                 _copy_metadata(metadata, old.bounds()[0], intact, new)
@@ -82,6 +82,17 @@ def _new_semantics(record: TaskRecord, requested: TaskSemantics | None) -> TaskS
     return with_usual_flags(fields, semantics)
 
 
+def _with_new_ids(record: TaskRecord, old: TaskLog, intact: Mask) -> TaskRecord:
+    """Return the record with the cutoff of its `keep` as it must be once the intact steps begin at id 0."""
+    retention, start = record.retention, old.bounds()[0]
+    if retention is None or retention.cutoff is None:
+        return record
+    stop = int(intact[: max(retention.cutoff.stop - start, 0)].sum())
+    return replace(
+        record, retention=replace(retention, cutoff=retention.cutoff._replace(stop=stop) if stop else None)
+    )
+
+
 def _create_task(
     store: BufferStore, record: TaskRecord, old: TaskLog, semantics: TaskSemantics
 ) -> ExclusiveDestination:
@@ -93,7 +104,9 @@ def _create_task(
         catalog = root.catalog()
         catalog = replace(catalog, next_task_id=max(record.id, catalog.next_task_id))
         root.replace({ZARR_JSON: catalog.encode()})
-        task_changes.create_task(root, record.name, record.capacity, None, record.attrs, semantics)
+        task_creation.create_task(
+            root, record.name, record.capacity, None, record.attrs, semantics, record.retention
+        )
         return root.task_id(record.name)
 
     def change(function: Callable[..., None], *arguments: Any) -> None:

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from mmreplay._engine.live.buffer_directory import is_checkpoint
+from mmreplay._engine.live.buffer_directory import is_checkpoint, read_erased
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.live.task_files import has_chunk, list_chunks
@@ -26,8 +26,18 @@ from mmreplay._fields.registry import KINDS
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.catalog import Catalog
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
+from mmreplay._format.erasure import ErasedSteps
 from mmreplay._format.links import MAX_ID, Words
-from mmreplay._format.names import CHECKPOINTS, INDEX, RUNTIME, SPARE_RECORD, ZARR_JSON, cursor_name, escape
+from mmreplay._format.names import (
+    CHECKPOINTS,
+    INDEX,
+    RUNTIME,
+    SPARE_RECORD,
+    STAGED_SUFFIX,
+    ZARR_JSON,
+    cursor_name,
+    escape,
+)
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import LABELS, MetadataStates
 from mmreplay._kernel import core
@@ -127,21 +137,32 @@ class DamagedBuffer:
     def open_log(self, record: TaskRecord, scaffold: str) -> TaskLog:
         """Put a task's chunks into the scaffold, and return a log of all rows that may be intact."""
         start, stop = self._indexed_range(record)
+        erased = self._erased_steps(record)
         unchecked = []
         for array in record.arrays:
             os.makedirs(os.path.join(scaffold, array.directory))
             for chunk in array.needed_chunks(start, stop):
-                lost = self._add_to_scaffold(array, chunk, scaffold)
+                lost = self._add_to_scaffold(record, array, chunk, scaffold)
                 if lost is not None and array.mutable:
                     self._report_lost_values(record, array, chunk, lost)
                     if array in record.mutable_arrays:
                         unchecked.append(lost)
         locks = core.LockFile(core.Directory(scaffold), None, writable=False)
-        log = private_log(locks, replace(record, capacity=None), start, stop)
+        log = private_log(locks, replace(record, capacity=None), start, stop, erased)
         if log.values.mutable:
             log.values.mutable = _SalvagedValues(log, unchecked)
             log.values.mutable.journal.directory = self._directory
         return log
+
+    def _erased_steps(self, record: TaskRecord) -> ErasedSteps:
+        """Read the list of erased steps. Without it, those steps count as damaged, and are left out too."""
+        try:
+            return read_erased(self._directory, record)
+        except StorageError:
+            self.losses.append(
+                Damage(record.name, "its list of erased steps is lost", (record.erased_list_name,))
+            )
+            return ErasedSteps()
 
     def _indexed_range(self, record: TaskRecord) -> tuple[int, int]:
         """Return the start and stop of the rows that the index has chunks for, uncommitted ones included."""
@@ -170,10 +191,14 @@ class DamagedBuffer:
                 return cursor.bounds()[1]
         return MAX_ID - 1
 
-    def _add_to_scaffold(self, array: ArraySpec, chunk: int, scaffold: str) -> range | None:
+    def _add_to_scaffold(
+        self, record: TaskRecord, array: ArraySpec, chunk: int, scaffold: str
+    ) -> range | None:
         """Link a whole chunk and return None, or write a stand-in and return the ids of the rows it lacks."""
         source = os.path.join(self.path, array.chunk_name(chunk))
         target = os.path.join(scaffold, array.chunk_name(chunk))
+        if record.layout and record.layout.has_staged_chunks and os.path.isfile(source + STAGED_SUFFIX):
+            os.symlink(source + STAGED_SUFFIX, target + STAGED_SUFFIX)
         with suppress(StorageError):
             if has_chunk(self._directory, array, chunk):
                 os.symlink(source, target)
@@ -216,10 +241,12 @@ class DamagedBuffer:
         expected_stop = max(start + kept_rows, record.stop)
         oldest = record.oldest_id(expected_stop)
         intact[: max(oldest - start, 0)] = False
+        intact &= ~log.erased.mask(start, stop)
         # The runs of intact steps alternate with the gaps between them.
         edges = [oldest, *chain.from_iterable(true_runs(intact, start)), expected_stop]
         gaps = map(range, edges[::2], edges[1::2])
-        self.losses += [Damage(record.name, "lost", (), gap) for gap in gaps if gap]
+        lost = (run for gap in gaps if gap for run in log.erased.gaps(gap.start, gap.stop).runs.tolist())
+        self.losses += [Damage(record.name, "lost", (), range(*run)) for run in lost]
         self.losses += [Damage(record.name, _RESET, (), range(*run)) for run in _reset_runs(log, intact)]
         return intact
 

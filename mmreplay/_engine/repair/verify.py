@@ -11,7 +11,7 @@ from typing import Any
 from mmreplay._engine.copies.checkpoints.integrity import find_all_flaws
 from mmreplay._engine.durability.store import BufferStore
 from mmreplay._engine.live import task_files
-from mmreplay._engine.live.buffer_directory import BufferDirectory
+from mmreplay._engine.live.buffer_directory import BufferDirectory, read_erased
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
 from mmreplay._engine.live.task_files import node_documents
@@ -78,6 +78,13 @@ def verify_task(store: BufferStore, name: str, task_id: int, advance: Callable[[
             return [Damage(name, f"not checked: {error}", ())]
         except StorageError as error:
             return [Damage(name, _describe(error), (record_name(name),))]
+        try:
+            read_erased(root.directory, record)
+        except StorageError as error:
+            with suppress(UnknownTaskError):
+                if root.record(name, task_id).layout == record.layout:
+                    return [Damage(name, _describe(error), (record.erased_list_name,))]
+            continue
         try:
             log = _log_to_check(store, record)
             findings = [*_check_documents(root, log, record), *_check_metadata(root, record)]

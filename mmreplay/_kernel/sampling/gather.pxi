@@ -43,20 +43,23 @@ cdef void gather_piece(void *shared, int64_t piece) noexcept nogil:
 cdef class Gatherer:
     """Copies steps out of some columns of a task. It is safe between threads.
 
-    `paths` gives each column's keys in a nested batch.
+    `paths` gives each column's keys in a nested batch. The steps in `erased` are refused, and so are those below its
+    start, since their rows may be zeros.
     """
 
     cdef Cursor cursor
     cdef UpdateJournal journal  # It is None unless a column belongs to a mutable field.
     cdef tuple paths, columns
+    cdef IdSet erased
     cdef int64_t row_bytes
 
-    def __cinit__(self, Cursor cursor not None, tuple paths not None, tuple columns not None):
+    def __cinit__(self, Cursor cursor not None, tuple paths not None, tuple columns not None, IdSet erased=None):
         if len(paths) != len(columns) or not all(type(path) is tuple and path for path in paths):
             raise ValueError("each column needs one path")
         self.cursor = cursor
         self.paths = paths
         self.columns = columns
+        self.erased = erased
         self.row_bytes = sum([(<Column?>column).row_bytes for column in columns])
         for column in columns:
             if (<Column>column).journal is not None:
@@ -154,6 +157,8 @@ cdef class Gatherer:
             stored &= <uint64_t>(values[i] + 1) <= <uint64_t>stop  # That is, -1 <= id < stop.
         if not stored:
             raise IdError(f"step {first_outside(ids, -1, stop)} is not stored")
+        if self.erased is not None:
+            self.require_unerased(values, count)
         for i in range(1, count):
             runs += not continues(values, i)
         if not 0 <= offset < 1 << 40:
@@ -184,6 +189,14 @@ cdef class Gatherer:
                 self.journal.mend_rows(sequence, self.columns, values, count, targets)
         finally:
             free(targets)
+
+    cdef int require_unerased(self, const int64_t *ids, Py_ssize_t count) except -1:
+        cdef Py_ssize_t i
+        for i in range(count):
+            if 0 <= ids[i] < self.erased.start:
+                raise StaleRead
+            if self.erased.has(ids[i]):
+                raise IdError(f"step {ids[i]} was erased, so no window can hold it")
 
     cdef int gather_pinned(self, const int64_t *ids, Py_ssize_t count, Target *targets, int threads) except -1:
         """Copy the steps without the GIL, through pinned tables.

@@ -199,6 +199,19 @@ cdef class IdSet:
             if self.start <= ids[i] < ID_LIMIT:
                 self.put_word(ids[i], <uint64_t>1 << (ids[i] & 63), -<uint64_t>1)
 
+    def add_runs(self, const int64_t[:, ::1] runs not None):
+        """Add the ids of each row (start, stop)."""
+        cdef Py_ssize_t i
+        cdef int64_t id, end
+        if runs.shape[1] != 2:
+            raise ValueError("each run needs a start and a stop")
+        for i in range(runs.shape[0]):
+            id = max(runs[i, 0], self.start)
+            while id < min(runs[i, 1], ID_LIMIT):
+                end = min((id | 63) + 1, runs[i, 1])
+                self.put_word(id, -<uint64_t>1 >> (64 - (end - id)) << (id & 63), -<uint64_t>1)
+                id = end
+
     def drop_below(self, int64_t start):
         """Raise `start`, which removes the members below it."""
         cdef int64_t i, gone = min((start >> SET_SHIFT) - self.first_block, self.blocks)

@@ -8,6 +8,7 @@
 # - An error or a crash before `stop` is published leaves only bytes past `stop`, and forward words that point there.
 #   Readers trust a forward word only if the row that it names links back.
 
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.sequence cimport PySequence_Fast_ITEMS
 
 cdef enum:
@@ -55,11 +56,12 @@ cdef class Appender:
     is_encoded: Whether some field's values must be encoded first. They then come with their digests.
     backlog_rows: The (least, most) limits on how many evicted rows may await their deletion. Between those limits,
         the number allowed is that of the stored rows. Beyond it, an append raises `Backlog`.
+    has_scores: Whether the last of `inputs` is no field, but the scores of a task that has a `keep`.
     timeline: How often the buffer has been rewound. No stream goes on from a step of another timeline.
     """
 
     cdef Cursor cursor
-    cdef InputField root
+    cdef InputField root, fields  # The second lacks the scores.
     cdef Column links, forward
     cdef tuple kept_columns  # The fields come first, then links, forward, and the rest of the index.
     cdef void **columns  # The items of that tuple, for use without the GIL.
@@ -84,7 +86,7 @@ cdef class Appender:
                   Column identities, Column priorities, list flags not None, list successions not None,
                   uint32_t compared_parts, bint cuts_at_jumps, int64_t mapped_from,
                   Py_ssize_t pack_count, bint is_encoded, tuple backlog_rows, Column mutable_checksums=None,
-                  int64_t timeline=0):
+                  int64_t timeline=0, bint has_scores=False):
         cdef InputField field
         cdef Py_ssize_t i
         index = [each for each in (forward, amends, identities, mutable_checksums, priorities) if each is not None]
@@ -93,6 +95,7 @@ cdef class Appender:
             raise ValueError("impossible index")
         self.cursor = links.cursor
         self.root = InputField(None, inputs)
+        self.fields = InputField(None, inputs[:len(inputs) - has_scores])
         self.links = links
         self.forward = forward
         self.pack_count = pack_count
@@ -207,6 +210,29 @@ cdef class Appender:
             return -1
         finally:
             free(job.sources)
+
+    def pack(self, dict values not None):
+        """Check one step of a task with scores, and store nothing. Return (its values end to end, whether it ends).
+
+        Return None where `append` would return -1.
+        """
+        cdef Py_ssize_t c, width = self.width - 1
+        cdef uint32_t has_done_agents
+        cdef list keep = []
+        if self.cursor.is_stale() or self.is_encoded or len(self.fields.children) == len(self.root.children):
+            return None
+        cdef bytes packed = PyBytes_FromStringAndSize(NULL, self.row_bytes - (<Column>self.columns[width]).row_bytes)
+        cdef char *out = packed
+        cdef RowSource *sources = <RowSource *>allocated(malloc(self.width * sizeof(RowSource)))
+        try:
+            if not self.fields.collect(values, -1, sources, keep):
+                return None
+            for c in range(width):
+                memcpy(out, sources[c].data, (<Column>self.columns[c]).row_bytes)
+                out += (<Column>self.columns[c]).row_bytes
+            return packed, ends_episode(self.flags, self.flag_count, self.columns, sources, 0, &has_done_agents)
+        finally:
+            free(sources)
 
     cdef inline int allocate_job(self, AppendJob *job) except -1:
         """Allocate the job's arrays in one block, which begins at `job.sources`. Point the index's sources at them."""

@@ -1,7 +1,8 @@
 # A column: one Zarr array of a task, seen as a log of rows of one size that lie in chunk files.
 #
 # Invariants:
-# - A chunk file has its full size before any of its rows is published, and is never replaced.
+# - A chunk file has its full size before any of its rows is published.
+# - A file is replaced only by one that has the same values for all steps that this column's revision can read.
 # - Only an append, under the append lock, creates a chunk file.
 # - Nothing is stored through a map before its disk blocks are allocated. A full disk would otherwise kill the process.
 #
@@ -46,12 +47,15 @@ cdef class Column:
     `shape` is that of one row, and `chunk_rows` is a power of two. A row's CRC is multiplied by `factor` in its step's
     digest (see index.pxi), so 0 leaves the column out of the digest. `rows_kept_behind` is how many evicted rows stay
     on the disk because stored steps may need them. If the chunks are packs (see packs.pxi), `pack_axes` is how many
-    axes an entry has. Otherwise it is -1.
+    axes an entry has. Otherwise it is -1. With a `staged_suffix`, a file whose name has that ending too stands in for
+    the chunk's own.
     """
 
     cdef Cursor cursor
     cdef Directory directory
     cdef bytes prefix_bytes, suffix_bytes  # A chunk's name is its number between these.
+    cdef bytes staged_bytes
+    cdef const char *staged_suffix
     cdef const char *prefix
     cdef const char *suffix
     cdef readonly cnp.dtype dtype
@@ -72,19 +76,21 @@ cdef class Column:
 
     def __cinit__(self, Cursor cursor not None, str path, cnp.dtype dtype not None, tuple shape,
                   int64_t chunk_rows, uint32_t factor, bint mutable, int64_t rows_kept_behind,
-                  int pack_axes=-1):
+                  int pack_axes=-1, str staged_suffix=""):
         row_bytes = dtype.itemsize
         for size in shape:
             row_bytes *= max(size, 0)
         self.prefix_bytes = os.fsencode(path) + b"/c."
         self.suffix_bytes = b".0" * (len(shape) if pack_axes < 0 else pack_axes)
+        self.staged_bytes = os.fsencode(staged_suffix)
+        self.staged_suffix = self.staged_bytes
         self.is_pack = pack_axes >= 0
         # A pack's row consists of extents of 16 bytes. A row of 29 axes leaves 3 of NumPy's 32 for a batch's leading
         # axes. A path needs room for a chunk's number.
         if (dtype.kind not in b"biufc" or (self.is_pack and (row_bytes % 16 or mutable))
                 or len(shape) > 29 or chunk_rows & (chunk_rows - 1) or chunk_rows < 1
                 or not 0 < row_bytes * <object>chunk_rows <= 1 << 40
-                or len(self.prefix_bytes) + len(self.suffix_bytes) + 32 > PATH_BYTES):
+                or len(self.prefix_bytes) + len(self.suffix_bytes) + len(self.staged_bytes) + 32 > PATH_BYTES):
             raise ValueError(f"impossible layout for {path}")
         self.cursor = cursor
         self.directory = cursor.locks.directory
@@ -165,11 +171,14 @@ cdef class Column:
         cdef char path[PATH_BYTES]
         cdef int fd, code = 0
         cdef Bounds bounds
-        snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
+        snprintf(path, PATH_BYTES, "%s%lld%s%s", self.prefix, <long long>chunk, self.suffix, self.staged_suffix)
         if self.directory.is_remote:
             fd = self.directory.open_remote(path, self.chunk_bytes, self.is_pack)
             return fd if fd >= 0 else self.fail(WRONG_SIZE, chunk, fault)
         fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
+        if fd < 0 and code == ENOENT and self.staged_suffix[0]:  # It has no staged file, or that has been renamed.
+            snprintf(path, PATH_BYTES, "%s%lld%s", self.prefix, <long long>chunk, self.suffix)
+            fd = open_sized(root, path, flags, self.chunk_bytes, &code, self.is_pack)
         # The revision is checked after the open, since the name may belong to another task or field by now.
         if mm_load(&self.cursor.live.revision) != self.cursor.known_revision or self.cursor.is_abandoned():
             if fd >= 0:

@@ -38,9 +38,10 @@ cdef struct CursorState:
     int64_t sync_failed
     float largest_mass  # New steps get this value in the column of priorities.
     int64_t abandoned_from  # Once the cursor is abandoned: the first id that the rewind may give out again.
-    int64_t padding  # Appends, counters and updates keep out of each other's cache lines.
+    int64_t chunks_replaced
     int64_t[COUNTERS] counters
-    int64_t[5] more_padding
+    int64_t offers
+    int64_t[4] padding  # Appends, counters and updates keep out of each other's cache lines.
     int64_t update_lock
     # A ring of the blocks whose priorities were updated. See priorities.pxi.
     int64_t changes_begun  # How many blocks have been put into the ring.
@@ -214,6 +215,10 @@ cdef class Cursor:
         if self.has_changed():
             raise StaleRead
 
+    def raise_if_changed(self):
+        """Raise `StaleRead` if the task has been changed since `known_revision`."""
+        self.require_unchanged()
+
     cdef inline bint is_stale(self) noexcept:
         """Return whether the caller must read the task's files again. An odd revision means a change is under way."""
         return (self.has_changed() or (self.known_revision & 1 and not self.is_pausing)
@@ -335,6 +340,34 @@ cdef class Cursor:
         self.require_writable()
         if self.largest_mass_now() < mass <= FLT_MAX:
             self.live.largest_mass = mass
+
+    @property
+    def offers(self):
+        """How many episodes or steps have been offered to a task that has a `keep`."""
+        return mm_load(&self.live.offers) & (ID_LIMIT - 1)
+
+    @offers.setter
+    def offers(self, int64_t count):
+        self.require_writable()
+        mm_store(&self.live.offers, count)
+
+    def number_offers(self, int64_t count):
+        """Count that many more offers, and return the number of the first. No other process gets the same numbers."""
+        self.require_writable()
+        cdef int64_t seen = mm_load(&self.live.offers)
+        while not mm_swap_if(&self.live.offers, seen, <uint64_t>seen + count):
+            seen = mm_load(&self.live.offers)
+        self.touch(mm_load(&self.live.stop))  # The next commit stores the count.
+        return seen & (ID_LIMIT - 1)
+
+    @property
+    def chunks_replaced(self):
+        """A number that rises when a chunk is replaced. The old file takes up space until nobody has it mapped."""
+        return mm_load(&self.live.chunks_replaced)
+
+    def count_replaced_chunk(self):
+        self.require_writable()
+        mm_add(&self.live.chunks_replaced, 1)
 
     # The locks
 
@@ -482,6 +515,12 @@ cdef class Cursor:
         self.require_writable()
         if mm_load(&self.live.stop) < stop < ID_LIMIT:
             mm_store(&self.live.stop, stop)
+
+    def raise_floor(self, int64_t floor):
+        """Evict the steps below an id. Call it only during a change."""
+        self.require_writable()
+        if mm_load(&self.live.floor) < floor <= mm_load(&self.live.stop):
+            mm_store(&self.live.floor, floor)
 
     def begin_sync(self, int64_t synced):
         """Begin a commit, and return the lowest id whose values it must sync.

@@ -33,6 +33,8 @@ cdef struct JournalHead:
     int64_t[COLUMN_MARKS] column_marks
     int64_t[MARKS] marks
 
+JOURNAL_HEAD_BYTES = sizeof(JournalHead)
+
 # A burst follows the head. After this struct come a `BurstColumn` for each of `width` columns, then `count` ids, and
 # then the rows of each column in turn. The first column is that of the steps' mutable checksums.
 cdef struct Burst:

@@ -220,6 +220,8 @@ class DeviceExecutor:
             if task_routes and task_routes[0].needs_mirror:
                 for rows, ids, _ in tasks:
                     steps = rows.steps
+                    if steps.erased and steps.erased.contains(ids).any():
+                        return None  # Reading them on the host gives the error.
                     lowest, highest = id_range(ids)
                     so_far = needed.get(steps, (lowest, highest))
                     needed[steps] = min(lowest, so_far[0]), max(highest, so_far[1])
@@ -228,7 +230,10 @@ class DeviceExecutor:
         used = {steps: mirrors.mirror_of(steps) for steps in needed}
         for steps, (lowest, highest) in needed.items():
             # The range is empty if the task gives the batch nothing but padding.
-            if not (lowest < highest and used[steps].cover(steps, lowest, highest)):
+            first, last = (
+                used[steps].ranks(np.array([lowest, highest])).tolist() if steps.erased else (lowest, highest)
+            )
+            if not (first < last and used[steps].cover(steps, first, last)):
                 return None
         return _DeviceBatchBuilder(self._device, leading, used).build(outputs, routes)
 
@@ -379,7 +384,7 @@ class _DeviceBatchBuilder:
                 tables.append((frames, frames.request(self._transfer, lookup.frames.references(ids).ravel())))
                 continue
             mirror = self._mirrors[steps]
-            write_step_rows = partial(ring_rows, ids, mirror.start, mirror.stop, mirror.size)
+            write_step_rows = partial(ring_rows, mirror.ranks(ids), mirror.start, mirror.stop, mirror.size)
             if isinstance(lookup, TableLookup):
                 if step_index is None:
                     step_index = self._transfer.reserve_internal((ids.size,), _INDEX_DTYPE, write_step_rows)

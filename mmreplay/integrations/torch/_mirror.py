@@ -1,8 +1,9 @@
 """Mirrors, which are copies of tasks' stored steps on a device.
 
-A mirror is a ring in which the step `id` lies in row `id % size`. The values that it holds never change, so
-it only has to catch up with new steps. It does so when a batch needs a step that it lacks. A mirror is only a
-cache, and can always be filled again from the disk.
+A mirror is a ring in which a step lies in row `rank % size`. A step's *rank* is its id, less the number of
+erased steps before it. The values that a mirror holds change only with the task's revision, so it only has to
+catch up with new steps. It does so when a batch needs a step that it lacks. A mirror is only a cache, and can
+always be filled again from the disk.
 
 It consists of tables: a `RowRing` for fields that are kept whole, and a `FrameRing` for the frames of
 deduplicated fields. They are filled in two stages, so that they all share one transfer. A ring's `load`
@@ -124,15 +125,15 @@ class _DeviceRing:
 
 
 class RowRing(_DeviceRing):
-    """Holds some fields of a task side by side. The step `id` lies in row `id % size`."""
+    """Holds some fields of a task side by side. A step lies in row `rank % size`."""
 
     def __init__(self, steps: Steps, layout: TableLayout, size: int) -> None:
         super().__init__(size, layout.row_bytes)
         self._columns = [(offset, steps.fields[path]) for path, offset in layout.offsets.items()]
         self._gatherer = steps.gatherer(tuple(layout.offsets))
 
-    def load(self, transfer: TransferBatch, ids: Ids) -> StoreSent:
-        """Add the steps with those consecutive ids to the transfer, and return what stores them."""
+    def load(self, transfer: TransferBatch, ids: Ids, first: int) -> StoreSent:
+        """Add steps whose ranks go on from `first` to the transfer, and return what stores them."""
 
         def fill(rows: Array) -> None:
             arrays = [np.empty((len(ids), *field.shape), field.dtype) for _, field in self._columns]
@@ -142,7 +143,7 @@ class RowRing(_DeviceRing):
                 column: Array = np.ndarray(len(ids), one_value, rows, offset, strides=(self.row_bytes,))
                 column[:] = np.frombuffer(array, one_value)
 
-        return self._reserve_rows(transfer, int(ids[0]), len(ids), fill)
+        return self._reserve_rows(transfer, first, len(ids), fill)
 
 
 class FrameRingFull(Exception):
@@ -189,10 +190,10 @@ class FrameRing(_DeviceRing):
         rows[step_rows == self._step_count] = self.size  # Padding gets the row of zeros.
         return rows.ravel()
 
-    def load(self, transfer: TransferBatch, ids: Ids, start: int) -> StoreSent:
-        """Add to the transfer the frames that the steps with those consecutive ids need and the ring lacks.
+    def load(self, transfer: TransferBatch, ids: Ids, first: int, start: int) -> StoreSent:
+        """Add to the transfer the frames that those steps need and the ring lacks.
 
-        Afterwards the mirror will hold the steps from `start` to the last of the ids.
+        Their ranks go on from `first`. Afterwards the mirror will hold the ranks from `start` on.
         """
         references = np.stack([frames.references(ids) for frames in self._fields.values()], axis=1)
         numbers, inverse = np.unique(references.ravel(), return_inverse=True)
@@ -207,9 +208,11 @@ class FrameRing(_DeviceRing):
         first_serial = self._next_serial
         serials = np.where(is_new, first_serial + is_new.cumsum() - 1, np.append(recent[1], 0)[positions])
         self._next_serial += len(new_numbers)
-        self._require_room(int(serials.min()), start, int(ids[0]), int(ids[-1]) + 1)
+        self._require_room(int(serials.min()), start, first, first + len(ids))
         self._recent = np.insert(recent, positions[is_new], [new_numbers, serials[is_new]], axis=1)
-        self._serials[ids % self._step_count] = serials[inverse].reshape(references.shape)
+        self._serials[np.arange(first, first + len(ids)) % self._step_count] = serials[inverse].reshape(
+            references.shape
+        )
         fill = partial(self._frames.gather, new_numbers)
         return self._reserve_rows(transfer, first_serial, len(new_numbers), fill)
 
@@ -236,13 +239,21 @@ class FrameRing(_DeviceRing):
 
 
 class Mirror:
-    """The steps from `start` to before `stop` of one task, with the fields that the task has at present."""
+    """The steps of one task whose ranks go from `start` to before `stop`, with its present fields."""
 
     def __init__(self, steps: Steps, device: torch.device, resident: Resident) -> None:
-        self._device = device
+        self._device, self._erased = device, steps.erased
         self._layout = mirror_layout(steps, resident)
         self._frames_per_step = dict.fromkeys(self._layout.pools, _FRAMES_PER_STEP)
         self._allocate(steps)
+
+    def ranks(self, ids: Ids) -> Ids:
+        """Return the ranks of steps that are not erased, and -1 for padding."""
+        return ids - self._erased.count_below(ids) if self._erased else ids
+
+    def _ranked_bounds(self, steps: Steps) -> tuple[int, int]:
+        start, stop = steps.bounds()
+        return start - self._erased.count(0, start), stop - self._erased.count(0, stop)
 
     def _allocate(self, steps: Steps) -> None:
         """Replace the tables with empty ones. The old ones are freed first, so their memory can be reused."""
@@ -251,7 +262,7 @@ class Mirror:
         self.rows: list[RowRing] = []
         self.frames: dict[str, FrameRing] = {}
         self.start = self.stop = 0
-        start, stop = steps.bounds()
+        start, stop = self._ranked_bounds(steps)
         # The most steps that the mirror has room for.
         self.size = size = steps.capacity or (stop - start) * 3 // 2 + _LEAST_ROWS
         rows = [RowRing(steps, table, size) for table in self._layout.tables]
@@ -283,14 +294,14 @@ class Mirror:
         self._revision = steps.revision
 
     def cover(self, steps: Steps, lowest: int, highest: int) -> bool:
-        """Load what is needed for the mirror to hold the steps from `lowest` to before `highest`.
+        """Load what is needed for the mirror to hold the ranks from `lowest` to before `highest`.
 
         Returns False if that is impossible, because some of them have been evicted.
         """
         if self._revision == steps.revision and self.start <= lowest and highest <= self.stop:
             return True
         while True:
-            start, stop = steps.bounds()
+            start, stop = self._ranked_bounds(steps)
             fits = stop - start <= self.size and steps.capacity in (None, self.size)
             if self._revision != steps.revision or not fits:
                 self._allocate(steps)
@@ -312,14 +323,15 @@ class Mirror:
                 return True
 
     def _load(self, first: int, last: int) -> None:
-        """Copy the steps from `first` to before `last` to the device, over the oldest that are there."""
+        """Copy the ranks from `first` to before `last` to the device, over the oldest that are there."""
         # If the load is interrupted, the mirror stays invalid, and is filled anew at its next use.
         revision, self._revision = self._revision, None
         self.start = max(self.start, last - self.size)
-        ids = np.arange(max(first, last - self.size), last)
+        first = max(first, last - self.size)
+        ids = self._erased.others_at(np.arange(first, last))
         transfer = TransferBatch(self._device)
-        stores = [ring.load(transfer, ids) for ring in self.rows]
-        stores += [ring.load(transfer, ids, self.start) for ring in self.frames.values()]
+        stores = [ring.load(transfer, ids, first) for ring in self.rows]
+        stores += [ring.load(transfer, ids, first, self.start) for ring in self.frames.values()]
         sent = transfer.send()
         for store in stores:
             store(sent)

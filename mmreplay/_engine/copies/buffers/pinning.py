@@ -30,7 +30,7 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.task_files import has_chunk, node_documents
 from mmreplay._format.catalog import Catalog
-from mmreplay._format.names import ZARR_JSON, escape
+from mmreplay._format.names import STAGED_SUFFIX, ZARR_JSON, escape
 from mmreplay._format.record import TaskRecord
 from mmreplay._format.task_metadata import MetadataStates, files_for_copy
 from mmreplay._kernel import core
@@ -88,6 +88,7 @@ def pin_buffer(
         catalog, tasks, taken_ns = run_settled(store, pin_unlocked)
     catalog = replace(catalog, rng_state=rng_state)
     documents = {ZARR_JSON: catalog.encode()}
+    sizes: dict[str, int] = {}
     for record, chunks, metadata in tasks:
         for index, chunk in enumerate(chunks):
             if record.layout and chunk.array == record.layout.forward:
@@ -97,10 +98,14 @@ def pin_buffer(
                     cut_chunk(path, chunk, store.root.is_frozen, base)
         documents |= node_documents(record.layout, record.stop) | record.documents()
         documents |= files_for_copy(record, metadata)
+        if record.layout and record.layout.erasure:
+            sizes[record.erased_list_name] = record.layout.erasure.size_bytes
     for folder in set(map(os.path.dirname, documents)):
         os.makedirs(os.path.join(path, folder), exist_ok=True)
     core.Directory(path).write(list(documents), list(documents.values()))
-    return PinnedBuffer(catalog, tasks, {name: len(content) for name, content in documents.items()}, taken_ns)
+    return PinnedBuffer(
+        catalog, tasks, sizes | {name: len(content) for name, content in documents.items()}, taken_ns
+    )
 
 
 class _MutableCopies:
@@ -116,7 +121,8 @@ class _MutableCopies:
         layout = log.layout
         if layout is None:
             return []
-        identity = (log.timeline, log.id, layout.mutable_fields, layout.mutable_checksums, layout.priorities)
+        arrays = layout.mutable_fields, layout.mutable_checksums, layout.priorities
+        identity = (log.timeline, log.id, log.edition, arrays)
         copied, copies = self._by_task.get(log.name, (None, []))
         if copied != identity:
             copies = []
@@ -222,7 +228,7 @@ def _take_moment(root: BufferDirectory, logs: list[TaskLog], copies: _MutableCop
             synced=stop,
             capacity=log.capacity,
             largest_mass=mass,
-        )
+        ).with_offers(log.cursor.offers)
         for log, (start, stop), mass in zip(logs, bounds, largest_masses, strict=True)
     ]
 
@@ -266,7 +272,10 @@ def _pin_task(
             copy.catch_up(frozen, start, stop)
             copy.move_to(path, start, stop)
         # The largest mass is read last, so that it is at least every priority that was copied.
-        return PinnedTask(replace(record, largest_mass=log.cursor.largest_mass), chunks, metadata)
+        record = replace(record, largest_mass=log.cursor.largest_mass).with_offers(log.cursor.offers)
+        if record.layout and record.layout.has_staged_chunks:
+            record = record.with_layout(replace(record.layout, has_staged_chunks=False))
+        return PinnedTask(record, chunks, metadata)
 
     for _ in range(_ATTEMPTS):
         log = store.log(name, task_id)
@@ -321,6 +330,20 @@ def _link_chunks(
     # A writer links all in one call, which needs the GIL only once while the metadata lock is held.
     for group in [linked] if progress is None else [[chunk] for chunk in linked]:
         files = {chunk.name: None if chunk.array.lanes else chunk.data_bytes for chunk in group}
+        if record.layout and record.layout.has_staged_chunks:
+            files = {name: size for name, size in files.items() if not _link_staged(root, name, path)}
         link_or_copy(root.directory, files, path)
         advance(sum(chunk.data_bytes for chunk in group))
+    if record.layout and record.layout.erasure:
+        link_or_copy(root.directory, {record.erased_list_name: None}, path)
     return linked + chunks
+
+
+def _link_staged(root: BufferDirectory, name: str, path: str) -> bool:
+    """Link the file that an unfinished rewrite has staged for a chunk. Return False if there is none."""
+    try:
+        link_or_copy(root.directory, {name + STAGED_SUFFIX: None}, path)
+    except DamagedError:
+        return False
+    os.rename(os.path.join(path, name + STAGED_SUFFIX), os.path.join(path, name))
+    return True

@@ -8,7 +8,7 @@ from errno import EXDEV
 from mmreplay._engine.copies.buffers.capture import CapturedBuffer, capture
 from mmreplay._engine.copies.buffers.chunk_files import copy_ranges, link_checkpoint
 from mmreplay._engine.durability.store import BufferStore
-from mmreplay._engine.durability.task_changes import create_cursor
+from mmreplay._engine.durability.task_creation import create_cursor
 from mmreplay._engine.live import locks
 from mmreplay._engine.live.buffer_directory import RUNTIME_DOCUMENT, BufferDirectory
 from mmreplay._files import staging

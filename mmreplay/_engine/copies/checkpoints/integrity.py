@@ -201,7 +201,11 @@ def _flaws_in_task(
 ) -> Iterator[Flaw]:
     """Check a task's metadata, the sizes of its chunks, its newest steps, and the suspect chunks."""
     start, stop = task.start, task.stop
-    log = private_log(root.locks.file, task, start, stop)
+    try:
+        log = private_log(root.locks.file, task, start, stop)
+    except StorageError as error:
+        yield _flaw_for(error, Flaw(task.name, _ALTERED, task.erased_list_name))
+        return
     for reader in log.metadata_in_use():
         try:
             reader.now()

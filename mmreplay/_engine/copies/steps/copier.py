@@ -147,6 +147,13 @@ def declare_labels(dest: Destination, labels: Mapping[str, Label]) -> None:
         dest.change(metadata_writer.set_labels, new)
 
 
+def prepare_for_copies(dest: Destination, labels: Mapping[str, Label], keeps_identities: bool = True) -> None:
+    """Give the destination the source's labels and an array for identities, unless it has them."""
+    if keeps_identities and not dest.log().known_layout.has_identities:
+        dest.change(task_changes.enable_identities)
+    declare_labels(dest, labels)
+
+
 def label_copies(dest: Destination, labels: Mapping[str, Label], first_ids: Ids, copies: Ids) -> None:
     """Give the labels of the source's episodes `first_ids` to the episodes of the new steps `copies`."""
     for name, by_row in move_labels(labels, first_ids, np.arange(len(copies))).items():
@@ -198,9 +205,7 @@ class StepCopier:
         `labels` are all that the source has. `copied_before` has the id that each step's predecessor got in
         an earlier copy, or -1.
         """
-        if self._keeps_identities and not self._dest.log().known_layout.has_identities:
-            self._dest.change(task_changes.enable_identities)
-        declare_labels(self._dest, labels)
+        prepare_for_copies(self._dest, labels, self._keeps_identities)
 
         # Give each head the stream of the open chain that it continues, or else a free one.
         previous_rows, follows_row = find(block.ids, block.predecessors)
@@ -250,7 +255,16 @@ class StepCopier:
 
         def append(log: TaskLog) -> int:
             rows = conform(block.values, block.ids.shape, log.fields, log.name)
-            return self._streams.append(log, rows, len(block.ids), streams, begins, positions, identities)
+            return self._streams.append(
+                log,
+                rows,
+                len(block.ids),
+                streams,
+                begins,
+                positions,
+                identities,
+                block.scores if log.retention else None,
+            )
 
         def labels_from(first_id: int) -> dict[str, Label]:
             return {name: Label(label.first_ids + first_id, label.values) for name, label in labels.items()}
@@ -272,13 +286,14 @@ class StepCopier:
     def _resume_streams(self, streams: Ids, last_ids: Ids) -> Mask:
         """Have each free stream go on from its step in `last_ids`, and return which of the streams do.
 
-        The ids are the destination's. A step is not continued if its id is -1, if it is evicted, if it has a
-        successor, or if a writer's stream ends there.
+        The ids are the destination's. A step is not continued if its id is -1, if it is evicted or erased, if
+        it has a successor, or if a writer's stream ends there.
         """
         wanted = np.full(self._streams.count, -1)
         wanted[streams] = last_ids
 
         def resume(log: TaskLog) -> int:
+            wanted[:] = log.without_erased(wanted)
             with suppress(StaleRead):
                 while log.appender is not None:
                     refused_stream = log.appender.resume(self._streams.tails, wanted)

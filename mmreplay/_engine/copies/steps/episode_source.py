@@ -143,8 +143,8 @@ class ChosenEpisodes:
         return episodes
 
     def _stored_episode(self, log: TaskLog, id: int) -> _StoredEpisode | None:
-        """Follow the index through the episode of a step. Return None if that step is evicted."""
-        if id < log.bounds()[0]:
+        """Follow the index through the episode of a step. Return None if that step is evicted or erased."""
+        if id < log.bounds()[0] or log.erased.count(id, id + 1):
             return None
         step = np.array([id])
         oldest, first_position = log.links.seek(step, np.zeros(1, np.int64))

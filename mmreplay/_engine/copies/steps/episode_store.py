@@ -9,15 +9,18 @@ from contextlib import closing
 
 import numpy as np
 
-from mmreplay._engine.copies.steps.copier import Destination, StepCopier
+from mmreplay._engine.copies.steps.copier import Destination, StepCopier, prepare_for_copies
 from mmreplay._engine.copies.steps.episode_source import CopiedEpisode
 from mmreplay._engine.copies.steps.source import StepBlock
 from mmreplay._engine.live.jump_detector import JumpDetector
+from mmreplay._engine.live.log import TaskLog
+from mmreplay._engine.live.writes import append_offers
 from mmreplay._schema.conversion import conform, encode_images, mark_pre_encoded
 from mmreplay._schema.fields import have_same_encoding, is_stored_encoded
 from mmreplay._schema.jumps import differing_rows
+from mmreplay._schema.labels import Label
 from mmreplay._schema.roles import Roles
-from mmreplay._util.arrays import Array
+from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Path, format_path
 from mmreplay.errors import ArgumentError
 
@@ -41,6 +44,36 @@ def store_episode(dest: Destination, episode: CopiedEpisode) -> int:
     )
     with closing(StepCopier(dest)) as copier:
         return copier.store(block, episode.labels)
+
+
+def store_offers(
+    dest: Destination,
+    episode: CopiedEpisode,
+    values: Mapping[Path, Array],
+    rows: Ids,
+    scores: Array,
+    lengths: Ids,
+) -> int:
+    """Append those rows of the episode's `values` to a task with a `keep`, and return the first one's id.
+
+    They make up offers of these scores and lengths, each of which gets the episode's labels.
+    """
+    prepare_for_copies(dest, episode.labels)
+    labels = {
+        name: label.values.repeat(len(lengths)) for name, label in episode.labels.items() if len(label.values)
+    }
+
+    def append(log: TaskLog) -> int:
+        chosen = dict(mark_pre_encoded({path: array[rows] for path, array in values.items()}))
+        exact = conform(chosen, rows.shape, log.fields, log.name)
+        return append_offers(
+            log, exact, scores, lengths, cuts_at_jumps=False, identities=episode.identities[rows]
+        )
+
+    def labels_from(first_id: int) -> dict[str, Label]:
+        return {name: Label(first_id + np.cumsum(lengths) - lengths, each) for name, each in labels.items()}
+
+    return dest.write(append, labels_from if labels else None)
 
 
 def checked_episode(episode: CopiedEpisode, roles: Roles, task_name: str) -> CopiedEpisode:

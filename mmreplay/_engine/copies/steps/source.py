@@ -90,16 +90,27 @@ class StepsToCopy:
         They lie within a range of at most `most_rows` ids.
         """
         start = max(position, self.start, log.bounds()[0])
-        if start >= self.stop or not self.ids.count(start, self.stop):
+        first = self._first_unerased(log, start)
+        if first is None:
             return NO_IDS
-        first = self.ids.at(np.zeros(1, np.int64), start, self.stop).item()
         mask = self.ids.contains(np.arange(first, min(first + most_rows, self.stop)))
+        if log.erased:  # An erasure may have come since the choice.
+            mask &= ~log.erased.mask(first, first + len(mask))
         if self._has_unreadable_gaps and not mask.all():
             mask = mask[: mask.argmin()]
         if log.values.variable_length:  # Long values make for fewer rows in a block.
             _, last = next(log.blocks(first, first + len(mask)))
             mask = mask[: last - first]
         return first + np.flatnonzero(mask)
+
+    def _first_unerased(self, log: TaskLog, start: int) -> int | None:
+        """Return the first chosen id from `start` on that is not erased, or None if there is none."""
+        while self.ids.count(start, self.stop):
+            first: int = self.ids.at(np.zeros(1, np.int64), start, self.stop).item()
+            start = log.erased.next_other(first)
+            if start == first:
+                return first
+        return None
 
     def scan(
         self, access: LogAccess, function: Callable[[TaskLog, Ids], _T], most_rows: int | None = None
@@ -132,6 +143,7 @@ class StepBlock(NamedTuple):
         positions: Its position in its episode.
         ends: Whether its episode ends there, by a flag or by `end_episode`.
         identities: Its row for the destination's array `identities`.
+        scores: Its score, if the source has a `keep`. Only a repair gives those to the destination.
     """
 
     ids: Ids
@@ -142,6 +154,7 @@ class StepBlock(NamedTuple):
     positions: Ids
     ends: Mask
     identities: Ids
+    scores: Array | None = None
 
 
 def read_blocks(access: LogAccess, steps: StepsToCopy, fields: Mapping[Path, Field]) -> Iterator[StepBlock]:
@@ -209,6 +222,7 @@ def _read_block(log: TaskLog, ids: Ids, steps: StepsToCopy, dest_fields: Mapping
         positions=links.positions[rows],
         ends=links.ends(log.forward_words(first, last))[rows],
         identities=identity_rows(log, ids),
+        scores=log.scores(first, last)[rows] if log.retention else None,
     )
 
 
