@@ -19,6 +19,12 @@ from mmreplay.errors import FormatError
 MANIFEST_VERSION = 1
 DIGEST = re.compile(r"[0-9a-f]{64}")
 LARGEST_PIECE_BYTES = 16 << 20
+MAX_FILE_BYTES = 1 << 40
+PUBLISHED = "+published"
+"""What follows the buffer's uid in the manifest and the file `owner` of a publication.
+
+An older release takes it for another buffer's, and so sends no backup there either.
+"""
 
 Piece = tuple[str, int]
 """A piece of a file: its SHA-256 in hex, and its size in bytes."""
@@ -31,7 +37,7 @@ class Manifest:
     """The content of one backup.
 
     Attributes:
-        buffer_uid: The uid of the buffer that was backed up.
+        buffer_uid: The uid of the buffer that was backed up. In a publication, `PUBLISHED` follows it.
         taken_ns: When the buffer was captured, in nanoseconds since 1970.
         files: The buffer's files, and for a checkpoint also its own.
     """
@@ -74,6 +80,11 @@ class Manifest:
             return cls(str(ours["buffer"]), taken_ns, files)
 
 
+def is_published(owner: str | None) -> bool:
+    """Return whether the `buffer_uid` of a manifest, or the owner of a repository, is a publication's."""
+    return owner is not None and owner.endswith(PUBLISHED)
+
+
 def with_offsets(pieces: list[Piece]) -> Iterator[tuple[int, Piece]]:
     """Return the pieces of a file, each with the offset at which it begins."""
     return zip(accumulate((size for _, size in pieces), initial=0), pieces, strict=False)
@@ -93,4 +104,6 @@ def _decode_file(file: dict[str, Any]) -> tuple[int, list[Piece]]:
     ]
     if not all(DIGEST.fullmatch(digest) for digest, _ in pieces):
         raise ValueError("an object's name is no digest")
-    return whole_number("a file's size", file["size"], sum(size for _, size in pieces), 1 << 40), pieces
+    return whole_number(
+        "a file's size", file["size"], sum(size for _, size in pieces), MAX_FILE_BYTES
+    ), pieces

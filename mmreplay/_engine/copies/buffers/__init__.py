@@ -7,6 +7,8 @@ folder is locked while it is in use, and the next one in the same place deletes 
 A *capture* (`capture.py`) is a pinned buffer in which the chunks that may still grow, or that hold evicted
 steps, have been replaced by copies.
 
+The steps that a task has erased are holes in its files, and stay so in every copy (`holes.py`).
+
 A snapshot is a capture that is synced and then renamed.
 
 A backup (`backup.py`) cuts the files of a capture into pieces, and sends those that its repository

@@ -17,15 +17,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mmreplay._engine.copies.buffers.holes import HoleFinder, parts_to_write
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.locks import Locks
 from mmreplay._files import staging
-from mmreplay._format.manifest import DIGEST, Manifest, Piece, with_offsets
+from mmreplay._format.manifest import DIGEST, MAX_FILE_BYTES, Manifest, Piece, with_offsets
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import cancellable_sleep, run_in_threads
 from mmreplay._util import system
 from mmreplay._util.arguments import checked_path, whole_number
+from mmreplay._util.id_runs import IdRuns
 from mmreplay.errors import ArgumentError, ClosedError, DamagedError, NotFoundError, StorageError
 
 _LOCK, _CROWDED = "lock", "crowded"  # The names of two files in the cache. See `DownloadCache`.
@@ -64,10 +66,17 @@ class DownloadCache:
         self._crowded_ns = self._read_crowded_ns()
         self._is_over_size = False
 
-    def open(self, size_bytes: int, pieces: Sequence[Piece], download: Callable[[int], None]) -> int:
+    def open(
+        self,
+        size_bytes: int,
+        pieces: Sequence[Piece],
+        download: Callable[[int], None],
+        is_sparse: bool = False,
+    ) -> int:
         """Return a descriptor of the file with that content.
 
         If the cache lacks the file, `download` gets the descriptor of a new one, and writes the pieces to it.
+        If the file `is_sparse`, it leaves holes among them.
         """
         name = hashlib.sha256(repr((size_bytes, list(pieces))).encode()).hexdigest()
         path = os.path.join(self.path, name)
@@ -77,7 +86,8 @@ class DownloadCache:
                 with self._lock(1 + int(name[:14], 16)):  # The byte for this file comes after `_ROOM_BYTE`.
                     fd = _open_and_hold(path, size_bytes)  # Another process may have downloaded it meanwhile.
                     if fd is None:
-                        fd = self._add(path, size_bytes, sum(size for _, size in pieces), download)
+                        used_bytes = sum(size for _, size in pieces)
+                        fd = self._add(path, size_bytes, used_bytes, download, is_sparse)
             return fd
 
     def free_space(self) -> None:
@@ -132,7 +142,9 @@ class DownloadCache:
                 cancellable_sleep(0.002)
             yield
 
-    def _add(self, path: str, size_bytes: int, used_bytes: int, download: Callable[[int], None]) -> int:
+    def _add(
+        self, path: str, size_bytes: int, used_bytes: int, download: Callable[[int], None], is_sparse: bool
+    ) -> int:
         """Download a file under a temporary name, rename it to `path`, and return its descriptor.
 
         Only its first `used_bytes` take space. The rest of its `size_bytes` is a hole.
@@ -150,7 +162,8 @@ class DownloadCache:
                         self._is_over_size = True
                 fd = os.open(unfinished, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
                 system.lock_shared(fd)
-                core.Directory(self.path).allocate(unfinished, max(used_bytes, 1))
+                if not is_sparse:
+                    core.Directory(self.path).allocate(unfinished, max(used_bytes, 1))
             os.ftruncate(fd, size_bytes)
             download(fd)
             system.sync_file(fd)
@@ -288,6 +301,8 @@ class _BackupFiles(core.Directory):
         self._number = number
         self._files = manifest.files
         self._cache = cache
+        # The documents come through the cache, so that a cached chunk can be read without a request.
+        self._holes = HoleFinder.in_backup(manifest.files, lambda name: self.read(name, MAX_FILE_BYTES))
         # `_thread.failure` is the error that `open_chunk` has met in this thread. The kernel ignores a
         # failure while it looks ahead, so the error is kept here until the kernel calls `failure`.
         self._thread = threading.local()
@@ -338,7 +353,8 @@ class _BackupFiles(core.Directory):
         size_bytes, pieces = self._files[name]
         try:
             self._require_open()
-            return self._cache.open(size_bytes, pieces, partial(self._download, pieces))
+            holes = self._holes.of(name)
+            return self._cache.open(size_bytes, pieces, partial(self._download, pieces, holes), bool(holes))
         except DamagedError:
             # It is no damage if the whole backup has been removed meanwhile.
             try:
@@ -352,14 +368,14 @@ class _BackupFiles(core.Directory):
             self._require_open()
             raise
 
-    def _download(self, pieces: list[Piece], fd: int) -> None:
+    def _download(self, pieces: list[Piece], holes: IdRuns, fd: int) -> None:
         # Only the calling thread writes. After a Ctrl-C, the other threads may outlive the descriptor.
         def write(located: tuple[int, Piece], received: bytes) -> None:
-            offset, content = located[0], memoryview(received)
-            while content:
-                written = os.pwrite(fd, content, offset)
-                offset += written
-                content = content[written:]
+            for offset, content in parts_to_write(received, located[0], holes):
+                while content:
+                    written = os.pwrite(fd, content, offset)
+                    offset += written
+                    content = content[written:]
 
         get, threads = self._repository.get, self._repository.threads
         run_in_threads(lambda located: get(located[1]), with_offsets(pieces), write, threads)

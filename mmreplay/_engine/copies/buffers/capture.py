@@ -27,8 +27,10 @@ from mmreplay._engine.copies.buffers.chunk_files import (
     unshare,
     wrong_size,
 )
+from mmreplay._engine.copies.buffers.holes import erased_pages
 from mmreplay._engine.copies.buffers.pinning import pin_buffer
 from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.live.buffer_directory import read_erased
 from mmreplay._files import staging
 from mmreplay._format.arrays import EXTENT_BYTES, ArraySpec
 from mmreplay._format.catalog import Catalog
@@ -37,6 +39,7 @@ from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util.arguments import Progress, progress_counter
 from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.id_runs import NO_RUNS, IdRuns
 
 _ABSENT = -1  # The offset and size, in a pack's index, of a value that the pack does not have.
 
@@ -49,6 +52,7 @@ class CapturedFile:
     size_bytes: int
     used_bytes: int  # After this many bytes, the file has only zeros.
     earlier_bytes: int = 0  # The rough size of its array's earlier chunks, evicted ones included.
+    holes: IdRuns = NO_RUNS  # The pages that a copy leaves out if they have only zeros.
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class CapturedBuffer:
     catalog: Catalog
     files: list[CapturedFile]
     taken_ns: int  # The moment that it shows, in nanoseconds since 1970.
+    is_publication: bool = False
 
 
 @contextmanager
@@ -83,21 +88,22 @@ def capture(
         if not root.writable and os.path.basename(beside) != RUNTIME:
             os.chmod(os.path.dirname(path), 0o700)  # The buffer's own permissions do not guard that place.
         pinned = pin_buffer(store, path, rng_state, progress, related=related)
-        chunks = [chunk for task in pinned.tasks for chunk in task.chunks]
-        frames_in_use: dict[ArraySpec, Ids] = {}
-        for task in pinned.tasks:
-            frames_in_use |= _find_frames_in_use(path, task.record)
-        advance = progress_counter(progress, sum(chunk.data_bytes for chunk in chunks))
+        total_bytes = sum(chunk.data_bytes for task in pinned.tasks for chunk in task.chunks)
+        advance, directory = progress_counter(progress, total_bytes), core.Directory(path)
         files = []
-        for chunk in chunks:
-            files.append(_detach_chunk(path, chunk, frames_in_use.get(chunk.array), is_only_read))
-            advance(chunk.data_bytes)
+        for record, chunks, _ in pinned.tasks:
+            erased = read_erased(directory, record).listed
+            frames_in_use = _find_frames_in_use(path, record, erased)
+            for chunk in chunks:
+                holes = erased_pages(record.layout, chunk.array, chunk.number, erased)
+                files.append(_detach_chunk(path, chunk, frames_in_use.get(chunk.array), holes, is_only_read))
+                advance(chunk.data_bytes)
         files += [CapturedFile(name, size_bytes, size_bytes) for name, size_bytes in pinned.documents.items()]
         yield CapturedBuffer(path, pinned.catalog, files, pinned.taken_ns)
 
 
 def _detach_chunk(
-    path: str, chunk: PinnedChunk, frames_in_use: Ids | None, is_only_read: bool
+    path: str, chunk: PinnedChunk, frames_in_use: Ids | None, holes: IdRuns, is_only_read: bool
 ) -> CapturedFile:
     """Replace a pinned chunk by a copy of what the stored steps need of it, unless it can stay as it is.
 
@@ -124,18 +130,18 @@ def _detach_chunk(
     if size_bytes > status.st_size:
         raise wrong_size(chunk.name)
     if evicted_rows or not (chunk.is_final or array.mutable):
-        replace_by_copy(file, size_bytes, ranges, head)
+        replace_by_copy(file, size_bytes, ranges, head, holes)
     elif not chunk.is_final and status.st_nlink > 1 and not is_only_read:
-        unshare(file, used_bytes)
+        unshare(file, used_bytes, holes)
     # This only sets the sizes of a backup's pieces, so a guess at the compression will do.
     row_bytes = array.field.row_bytes // (32 if array.codec else 1)
-    return CapturedFile(chunk.name, size_bytes, used_bytes, earlier_bytes=chunk.first_id * row_bytes)
+    return CapturedFile(chunk.name, size_bytes, used_bytes, chunk.first_id * row_bytes, holes)
 
 
 # Packs
 
 
-def _find_frames_in_use(path: str, record: TaskRecord) -> dict[ArraySpec, Ids]:
+def _find_frames_in_use(path: str, record: TaskRecord, erased: IdRuns) -> dict[ArraySpec, Ids]:
     """Return, for each array of frames, the frames of evicted steps that stored steps still refer to."""
     in_use = {}
     # `sharers` groups the fields by the array that holds their values. A deduplicated field keeps its frames
@@ -145,7 +151,8 @@ def _find_frames_in_use(path: str, record: TaskRecord) -> dict[ArraySpec, Ids]:
         if frames != fields[0].array:
             # Only the first `rows_kept_behind` stored steps can refer to a frame of an evicted step.
             stop = min(record.stop, record.start + frames.rows_kept_behind)
-            parts = [read_rows(path, stored.array, record.start, stop).ravel() for stored in fields]
+            is_live = ~erased.mask(record.start, stop)  # A blank row would seem to refer to the first frame.
+            parts = [read_rows(path, each.array, record.start, stop)[is_live].ravel() for each in fields]
             references = np.concatenate(parts)
             in_use[frames] = np.unique(references[references < record.start * frames.lanes])
     return in_use

@@ -1,4 +1,7 @@
-"""The chunks that a copy of a buffer consists of, and linking and copying their files."""
+"""The chunks that a copy of a buffer consists of, and linking and copying their files.
+
+Throughout, `holes` has the pages of a file that are not written if they have only zeros. See `holes.py`.
+"""
 
 import os
 from dataclasses import dataclass
@@ -8,11 +11,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from mmreplay._engine.copies.buffers.holes import HoleFinder, parts_to_write
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.record import TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arrays import Array
+from mmreplay._util.id_runs import NO_RUNS, IdRuns
 from mmreplay.errors import DamagedError, NotFoundError, StorageError
 
 # The errors by which a file system says that it cannot make this hard link.
@@ -60,9 +65,10 @@ def link_or_copy(source: core.Directory, files: dict[str, int | None], path: str
     for folder in {os.path.dirname(name) for name in files}:
         os.makedirs(os.path.join(path, folder), exist_ok=True)
     if not _link(source, list(files), path):
+        holes = HoleFinder.in_directory(source)
         for name, used_bytes in files.items():
             if not os.path.lexists(os.path.join(path, name)):
-                _copy_from(source, name, used_bytes, os.path.join(path, name))
+                _copy_from(source, name, used_bytes, os.path.join(path, name), holes.of(name))
 
 
 def _link(source: core.Directory, names: list[str], path: str) -> bool:
@@ -76,11 +82,12 @@ def _link(source: core.Directory, names: list[str], path: str) -> bool:
     return True
 
 
-def _copy_from(source: core.Directory, name: str, used_bytes: int | None, target: str) -> None:
+def _copy_from(source: core.Directory, name: str, used_bytes: int | None, target: str, holes: IdRuns) -> None:
     try:
         with open(name, "rb", opener=partial(system.open_in, source)) as file:
             size_bytes = os.fstat(file.fileno()).st_size
-            copy_ranges(file, target, size_bytes, [(0, size_bytes if used_bytes is None else used_bytes)])
+            ranges = [(0, size_bytes if used_bytes is None else used_bytes)]
+            copy_ranges(file, target, size_bytes, ranges, holes)
     except FileNotFoundError:
         raise source.failure(ENOENT, name) from None
 
@@ -102,34 +109,43 @@ def link_checkpoint(source: str, path: str) -> None:
 
 
 def copy_ranges(
-    source: BinaryIO, target: str, size_bytes: int, ranges: list[ByteRange], head: bytes = b""
+    source: BinaryIO, target: str, size_bytes: int, ranges: list[ByteRange], holes: IdRuns, head: bytes = b""
 ) -> None:
     """Create a file that has `head`, those ranges of the source at their own offsets, and holes elsewhere."""
     with open(target, "xb") as writer:
         writer.write(head)
-        _write_ranges(source, writer, ranges)
+        _write_ranges(source, writer, ranges, holes)
         writer.truncate(size_bytes)
 
 
-def _write_ranges(source: BinaryIO, writer: BinaryIO, ranges: list[ByteRange]) -> None:
+def _write_ranges(source: BinaryIO, writer: BinaryIO, ranges: list[ByteRange], holes: IdRuns) -> None:
     for offset, end in ranges:
         source.seek(offset)
-        writer.seek(offset)
         while offset < end:
             block = source.read(min(end - offset, _BLOCK_BYTES))
             if not block:
                 raise wrong_size(source.name)
-            offset += writer.write(block)
+            write_at(writer, offset, block, holes)
+            offset += len(block)
 
 
-def replace_by_copy(file: str, size_bytes: int, ranges: list[ByteRange], head: bytes = b"") -> None:
+def write_at(writer: BinaryIO, offset: int, content: bytes, holes: IdRuns) -> None:
+    """Write into a part of a file that has had nothing so far."""
+    for start, part in parts_to_write(content, offset, holes):
+        writer.seek(start)
+        writer.write(part)
+
+
+def replace_by_copy(
+    file: str, size_bytes: int, ranges: list[ByteRange], head: bytes = b"", holes: IdRuns = NO_RUNS
+) -> None:
     """Replace a hard link by a file of its own, with the content that `copy_ranges` gives it."""
     with open(file, "rb") as source:
-        copy_ranges(source, f"{file}.copy", size_bytes, ranges, head)
+        copy_ranges(source, f"{file}.copy", size_bytes, ranges, holes, head)
     os.rename(f"{file}.copy", file)
 
 
-def unshare(file: str, used_bytes: int) -> None:
+def unshare(file: str, used_bytes: int, holes: IdRuns) -> None:
     """Replace a hard link to a checkpoint's file by a reflink, or else by a copy of its first bytes.
 
     A reflink is never made to a file of a live buffer. A store through an existing map of that file would
@@ -137,7 +153,7 @@ def unshare(file: str, used_bytes: int) -> None:
     """
     with open(file, "rb") as source, open(f"{file}.copy", "xb") as writer:
         if not system.clone_file(source.fileno(), writer.fileno()):
-            _write_ranges(source, writer, [(0, used_bytes)])
+            _write_ranges(source, writer, [(0, used_bytes)], holes)
             writer.truncate(os.fstat(source.fileno()).st_size)
     os.rename(f"{file}.copy", file)
 

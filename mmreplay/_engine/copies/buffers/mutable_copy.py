@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmreplay._engine.copies.buffers.chunk_files import link_or_copy, unshare
+from mmreplay._engine.copies.buffers.chunk_files import link_or_copy, replace_by_copy, unshare
+from mmreplay._engine.copies.buffers.holes import erased_pages
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._fields.columns import ColumnSet
 from mmreplay._format.arrays import ArraySpec
@@ -27,6 +28,7 @@ from mmreplay._format.links import MAX_ID
 from mmreplay._format.record import UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util.arrays import Array, Ids, blocks
+from mmreplay._util.id_runs import NO_RUNS
 from mmreplay.errors import StorageError
 
 _CALL_BYTES = 4096  # A system call takes about as long as copying this much.
@@ -72,6 +74,7 @@ class MutableCopy:
         self._stop = 0  # The copy has the rows from the task's `start` to before this id.
         self._shared: set[str] = set()  # The chunks that are still hard links to the base's.
         self._compared_at: object = None  # What `version` gave before the last whole round.
+        self._erased = NO_RUNS  # The task's erased steps, as of the last round.
 
     def version(self, log: TaskLog) -> object:
         """Return a value that changes with each update of the arrays."""
@@ -110,7 +113,7 @@ class MutableCopy:
 
     def changes(self, log: TaskLog, start: int, stop: int) -> Iterator[ChangedRows]:
         """Yield the steps of that range that are new or have changed. The caller must `store` them all."""
-        version = self.version(log)
+        version, self._erased = self.version(log), log.erased
         first_new = min(max(self._stop, start), stop)
         if self._witness is not None and version != self._compared_at:
             live, copied = log.columns[self._witness], self._columns[self._witness]
@@ -153,7 +156,8 @@ class MutableCopy:
             if last <= self._stop and self._columns.take(array, np.asarray(ids)).tobytes() == rows.tobytes():
                 return  # Only another field of these steps was updated.
             known_rows = min(self._stop - number * array.chunk_rows, array.chunk_rows)
-            unshare(os.path.join(self._path, name), known_rows * array.field.row_bytes)
+            # This copy is still written to, so it gets its holes only in `move_to`.
+            unshare(os.path.join(self._path, name), known_rows * array.field.row_bytes, NO_RUNS)
             self._shared.remove(name)
             column.release(MAX_ID)
         if isinstance(ids, range):
@@ -173,6 +177,13 @@ class MutableCopy:
             for number in array.open_chunks(start, stop):
                 name = array.chunk_name(number)
                 if start < stop:
+                    holes = erased_pages(self._layout, array, number, self._erased)
+                    if holes and name not in self._shared:
+                        rows = min(stop - number * array.chunk_rows, array.chunk_rows)
+                        ranges = [(0, rows * array.field.row_bytes)]
+                        replace_by_copy(
+                            os.path.join(self._path, name), array.chunk_bytes, ranges, holes=holes
+                        )
                     os.rename(os.path.join(self._path, name), os.path.join(path, name))
                 else:  # The next append goes on in this chunk.
                     with open(os.path.join(path, name), "xb") as blank:

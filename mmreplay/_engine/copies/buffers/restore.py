@@ -13,6 +13,8 @@ from contextlib import closing, contextmanager
 from errno import EAGAIN, EBUSY, ENOSPC
 
 from mmreplay._engine.copies.buffers.capture import capture
+from mmreplay._engine.copies.buffers.chunk_files import write_at
+from mmreplay._engine.copies.buffers.holes import HoleFinder
 from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.snapshot import copy_checkpoints, finish_buffer
 from mmreplay._engine.durability.store import BufferStore
@@ -27,6 +29,7 @@ from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
 from mmreplay._util import system
 from mmreplay._util.arguments import Progress, progress_counter
+from mmreplay._util.id_runs import IdRuns
 from mmreplay.errors import DamagedError, FormatError, NotFoundError, StorageError, StorageWarning
 
 # A handle that was collected, or whose process was killed, takes a moment to let go of the buffer.
@@ -71,29 +74,32 @@ def _require_whole(store: BufferStore) -> None:
 
 def download(repository: BackupRepository, number: int, files: Files, path: str, progress: Progress) -> None:
     """Write files of the backup with that number into a new directory. A repeated piece is fetched once."""
-    total_bytes = sum(size for _, pieces in files.values() for _, size in pieces)
+    used_bytes = {name: sum(size for _, size in pieces) for name, (_, pieces) in files.items()}
+    total_bytes = sum(used_bytes.values())
+    holes = HoleFinder.in_backup(files, lambda name: b"".join(map(repository.get, files[name][1])))
+    least_bytes = total_bytes - sum(holes.of(name).count(0, used) for name, used in used_bytes.items())
     os.mkdir(path)
     free_bytes = shutil.disk_usage(path).free
-    if total_bytes > free_bytes:
+    if least_bytes > free_bytes:
         raise StorageError(
-            ENOSPC, f"the backup holds {total_bytes} bytes, and the disk has {free_bytes} free"
+            ENOSPC, f"the backup holds at least {least_bytes} bytes, and the disk has {free_bytes} free"
         )
-    targets: dict[Piece, list[tuple[str, int]]] = {}  # The files and offsets at which each piece occurs.
+    targets: dict[Piece, list[tuple[str, int, IdRuns]]] = {}  # Each piece's files, offsets there, and holes.
     for name, (size_bytes, pieces) in files.items():
         file = os.path.join(path, name)
         os.makedirs(os.path.dirname(file), exist_ok=True)
         with open(file, "xb") as opened:
             opened.truncate(size_bytes)
+        own_holes = holes.of(name)
         for offset, piece in with_offsets(pieces):
-            targets.setdefault(piece, []).append((file, offset))
+            targets.setdefault(piece, []).append((file, offset, own_holes))
 
     def receive(piece: Piece) -> int:
         """Write a piece wherever it occurs, and return how many bytes that makes."""
         content = repository.get(piece)
-        for file, offset in targets[piece]:
+        for file, offset, own_holes in targets[piece]:
             with open(file, "r+b") as opened:
-                opened.seek(offset)
-                opened.write(content)
+                write_at(opened, offset, content, own_holes)
         return len(content) * len(targets[piece])
 
     advance = progress_counter(progress, total_bytes)

@@ -50,7 +50,7 @@ def _copy_files(captured: CapturedBuffer, path: str, progress: Progress) -> None
         target = os.path.join(path, file.name)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with open(os.path.join(captured.path, file.name), "rb") as source:
-            copy_ranges(source, target, file.size_bytes, [(0, file.used_bytes)])
+            copy_ranges(source, target, file.size_bytes, [(0, file.used_bytes)], file.holes)
         advance(file.used_bytes)
 
 
