@@ -1,4 +1,4 @@
-"""`Copying`: the calls `snapshot` and `backup` of a local buffer."""
+"""`Copying`: the calls `snapshot`, `backup` and `publish` of a local buffer."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.buffers.snapshot import make_snapshot
 from mmreplay._engine.copies.checkpoints.remote import send_missing_checkpoints
 from mmreplay._engine.durability.store import BufferStore
+from mmreplay._engine.editing.publishing import make_publication
 from mmreplay._sampling.random_state import save_state
 from mmreplay._util.arguments import (
     Progress,
@@ -99,6 +100,7 @@ class Copying:
             The backup's number and sizes.
 
         Raises:
+            ArgumentError: The URL holds a publication, or the backups of another buffer.
             StorageError: The destination cannot be reached or written to.
 
         Examples:
@@ -112,6 +114,49 @@ class Copying:
             if checked_flag("checkpoints", checkpoints):
                 send_missing_checkpoints(store, repository)
             return make_backup(store, repository, rng_state, keep, checked_progress(progress))
+
+    def publish(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        progress: Progress | None = None,
+    ) -> Backup:
+        """Send a backup for strangers, which `open(url, "r")` opens and `restore` restores.
+
+        It has no values or labels of steps that were discarded, displaced by a `keep`, evicted or cleared. It
+        has no checkpoints, random state or consumers, no earlier values of labels and attrs, and not the
+        attrs in which an import has noted its files. Your own attrs stay, and every step keeps its id.
+
+        The buffer is not changed, and writers can go on meanwhile. The call needs space for a copy of each
+        chunk that loses steps. That is on the buffer's disk, or for read-only media in the temporary folder.
+
+        Publishing again sends only what has changed, and then removes all that only the earlier publication
+        had. If it is interrupted, readers find the old publication or the new one. Call it again to finish.
+
+        Args:
+            url: A directory, or a URL that fsspec knows, as for `backup`. It must be one for this alone.
+            storage_options: What fsspec needs to reach the URL, such as credentials.
+            progress: A function that is called with the bytes done so far and their total.
+
+        Returns:
+            The publication's number and sizes.
+
+        Raises:
+            ArgumentError: The URL holds backups, checkpoints, or the publication of another buffer.
+            StorageError: The destination cannot be reached or written to, or the local disk is full.
+
+        Examples:
+            >>> task.discard(15)
+            >>> buffer.publish("public").number
+            1
+            >>> with mr.restore("public", "downloaded.zarr") as downloaded:
+            ...     len(downloaded["demo"])
+            90
+        """
+        store, show = self._local_store("publish"), checked_progress(progress)
+        with BackupRepository(checked_url("url", url), storage_options) as repository:
+            return make_publication(store, repository, show)
 
     def _local_store(self, purpose: str) -> BufferStore:
         """Return the store. If the buffer is open at a URL, raise an error that names the call `purpose`."""

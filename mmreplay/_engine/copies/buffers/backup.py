@@ -10,6 +10,7 @@ chunks that will not change are remembered in the buffer, so that the next backu
 Backups of one buffer may overlap. They send their pieces side by side, and take turns to finish.
 
 A backup may be a checkpoint. Plain backups and checkpoints share their pieces, but never displace each other.
+A backup may also be a publication (`editing/publishing.py`), whose repository holds nothing else.
 """
 
 import hashlib
@@ -32,7 +33,7 @@ from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._files import staging
 from mmreplay._format.checkpoint import id_among
 from mmreplay._format.documents import MALFORMED, seal, unseal
-from mmreplay._format.manifest import LARGEST_PIECE_BYTES, Manifest, Piece
+from mmreplay._format.manifest import LARGEST_PIECE_BYTES, PUBLISHED, Manifest, Piece, is_published
 from mmreplay._format.names import RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
 from mmreplay._remote.transfers import run_in_threads
@@ -46,7 +47,7 @@ _DIGESTS = f"{RUNTIME}/digests"
 
 @dataclass(frozen=True)
 class Backup(metaclass=PicklesByPublicName):
-    """What `Buffer.backup` reports about the backup that it has made.
+    """What `Buffer.backup` and `Buffer.publish` report about the backup that they have made.
 
     Attributes:
         number: What `restore` takes to choose this backup, for as long as it is kept.
@@ -75,10 +76,14 @@ def make_backup(
     store.check(writing=False)
     require_own_place(root, repository)
     newest_before = claim(repository, root.catalog().uid)
-    parent = os.path.dirname(root.location())
-    beside = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
-    with capture(store, rng_state, beside, lambda *_: None) as captured:
+    with capture(store, rng_state, place_for_capture(root), lambda *_: None) as captured:
         return send_capture(root, captured, repository, keep, newest_before, progress)
+
+
+def place_for_capture(root: BufferDirectory) -> str:
+    """Return the directory in which a handle in mode "r" stages a capture that is only to be sent."""
+    parent = os.path.dirname(root.location())
+    return parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
 
 
 def require_own_place(root: BufferDirectory, repository: BackupRepository) -> None:
@@ -119,11 +124,14 @@ def send_capture(
 def claim(repository: BackupRepository, buffer_uid: str) -> int:
     """Make the repository this buffer's, and return the number of its newest backup, or 0.
 
-    Refuse one that holds another buffer's backups, since removing old backups would destroy those.
+    Refuse one that holds another buffer's backups, since removing old backups would destroy those. For a
+    publication, `PUBLISHED` follows the uid.
     """
     numbers = repository.numbers()
     owner = repository.owner()
     last_uid = next((manifest.buffer_uid for manifest in _newest(repository, numbers, 1).values()), owner)
+    if last_uid is not None:
+        require_same_audience(repository, last_uid, buffer_uid)
     # Another buffer's backups are refused, and so are objects with no owner. An owner that has no manifest
     # never finished its first backup, so what it has left may be taken over.
     if last_uid != buffer_uid and (numbers or (owner is None and repository.objects())):
@@ -137,6 +145,20 @@ def claim(repository: BackupRepository, buffer_uid: str) -> int:
     if owner != buffer_uid:
         repository.set_owner(buffer_uid)
     return max(numbers, default=0)
+
+
+def require_same_audience(repository: BackupRepository, present: str, new: str) -> None:
+    """Refuse to put a publication where backups are or were begun, and the other way round."""
+    if is_published(new) and not is_published(present):
+        raise ArgumentError(
+            f"{repository.name} holds backups or checkpoints, which may have discarded steps and would be "
+            "published along; publish to a URL of its own"
+        )
+    if is_published(present) and not is_published(new):
+        raise ArgumentError(
+            f"{repository.name} holds a publication, and a backup or checkpoint there would show strangers "
+            "what that leaves out; use another URL, or call publish"
+        )
 
 
 def remove_backups(
@@ -202,6 +224,8 @@ class _CaptureSender:
         self._root = root
         self._captured = captured
         self._repository = repository
+        suffix = PUBLISHED if captured.is_publication else ""
+        self._owner, self._digests_file = captured.catalog.uid + suffix, _DIGESTS + suffix
         self._locations = {file.name: list(_cut_into_pieces(file)) for file in captured.files}
         self._total_bytes = sum(file.used_bytes for file in captured.files)
         self._sent: set[Piece] = set()
@@ -221,14 +245,14 @@ class _CaptureSender:
     def _load_digests(self) -> dict[str, list[str]]:
         """Return the digests that the last backup has remembered, by the stamp of their file."""
         try:
-            return dict(unseal(json.loads(self._root.read(_DIGESTS)), ("files",))["files"])
+            return dict(unseal(json.loads(self._root.read(self._digests_file)), ("files",))["files"])
         except (StorageError, *MALFORMED):
             return {}
 
     def _save_digests(self) -> None:
         files = {stamp: [digest for digest, _ in self._pieces(name)] for name, stamp in self._stamps.items()}
         with suppress(StorageError):
-            self._root.directory.write([_DIGESTS], [json.dumps(seal({"files": files})).encode()])
+            self._root.directory.write([self._digests_file], [json.dumps(seal({"files": files})).encode()])
 
     def _pieces(self, file_name: str) -> list[Piece]:
         """Return the pieces of a file, once all have been sent."""
@@ -268,14 +292,17 @@ class _CaptureSender:
             earlier = _newest(repository, numbers, len(numbers))
             is_plain = id_among(self._locations) is None
             for number, other in earlier.items():
+                require_same_audience(repository, other.buffer_uid, self._owner)
                 is_later = number > newest_before and other.taken_ns > self._captured.taken_ns
                 if is_later and is_plain and other.checkpoint_id is None:
                     # A backup of a later moment has finished first, so it stands in for this one.
+                    if self._captured.is_publication:  # This one may have sent what was discarded since.
+                        repository.remove([], {digest for digest, _ in repository.objects() - other.pieces})
                     return self._result(number, manifest_bytes=0)
             # Another backup may have removed some of the pieces meanwhile, since no manifest named them yet.
             present = self.send_missing(lambda *_: None)
             files = {file.name: (file.size_bytes, self._pieces(file.name)) for file in self._captured.files}
-            manifest = Manifest(self._captured.catalog.uid, self._captured.taken_ns, files)
+            manifest = Manifest(self._owner, self._captured.taken_ns, files)
             number = repository.publish(manifest)
             kept = _kept_after(earlier | {number: manifest}, manifest, keep, spared)
             # Where backups cannot take turns, others may have appeared by now. They are kept.

@@ -14,7 +14,7 @@ from errno import EACCES, EIO, ENOENT
 from typing import Any
 
 from mmreplay._files import staging
-from mmreplay._format.manifest import DIGEST, Manifest, Piece
+from mmreplay._format.manifest import DIGEST, PUBLISHED, Manifest, Piece
 from mmreplay._kernel import core
 from mmreplay._remote.files import open_for_writing
 from mmreplay._remote.transfers import run_in_threads
@@ -25,6 +25,7 @@ OWNER = "owner"  # The file with the uid of the buffer that backs up here.
 _NEWEST = "newest"  # The file with the number of the newest backup.
 _NUMBERS_TO_TRY = 64  # If there is neither a listing nor that file, the numbers below this are tried.
 
+_OWNER_CONTENT = rf"[0-9a-f]*({re.escape(PUBLISHED)})?\s*".encode()
 _MANIFEST = re.compile(r"(\d{12})\.json", re.ASCII)
 _UNFINISHED = re.compile(r"[0-9a-f]{32}\.partial")  # The names that `_write_aside_and_move` writes to.
 
@@ -64,9 +65,20 @@ class BackupRepository(Closing):
         except NotFoundError:
             return None
 
+    def inner_owners(self) -> dict[str, str]:
+        """Return the owner of each folder here that is a repository of its own, by the folder's name."""
+        owners = {}
+        with suppress(NotFoundError):
+            for entry in self._files.listing(self._files.root):
+                folder = posixpath.basename(entry["name"].rstrip("/"))
+                if entry["type"] != "file":
+                    with suppress(NotFoundError), _ignore_access_denied():
+                        owners[folder] = self._read(f"{folder}/{OWNER}").decode("latin-1").strip()
+        return owners
+
     def require_no_other_files(self) -> None:
         """Refuse a place that has a file of the user's under a name which a backup would overwrite."""
-        for name, content in ((OWNER, rb"[0-9a-f]*\s*"), (_NEWEST, rb"\d*\s*")):
+        for name, content in ((OWNER, _OWNER_CONTENT), (_NEWEST, rb"\d*\s*")):
             with suppress(NotFoundError):
                 if not re.fullmatch(content, self._read(name)):
                     raise ArgumentError(
