@@ -9,6 +9,7 @@ A *client* is a process that uses the buffer. A *part* is the share of one task 
 | --- | --- | --- |
 | `buffer`, `task`, `writer` | client | The objects that users hold. |
 | `parts` | client | Asking the shards about one task. |
+| `editing` | client | Purging and rewriting a task on all shards. |
 | `sampler`, `source` | client | Drawing over all shards without bias, and joining their rows into batches. |
 | `cluster` | both | How shards are called, and how an id names its shard. |
 | `checkpointing`, `checkpoints` | both | Checkpoints and rewinds of all shards, or of none. |

@@ -14,11 +14,11 @@ from mmreplay._api.upload import Uploads
 from mmreplay._sampling.mixing import apportion
 from mmreplay._sampling.request import SampleRequest
 from mmreplay._sharding.checkpointing import ShardedCheckpointing
-from mmreplay._sharding.cluster import Cluster, split_ids
+from mmreplay._sharding.cluster import Cluster, call_all, split_ids
 from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.source import ShardedSource, sample_batches
-from mmreplay._sharding.task import ShardedSteps, ShardedTask, call_all
+from mmreplay._sharding.task import ShardedSteps, ShardedTask
 from mmreplay._util.arguments import checked_seed, whole_number
 from mmreplay._util.arrays import Array, Ids, as_ids
 from mmreplay._util.trees import Batch

@@ -234,3 +234,15 @@ def join_ids(shard: int, local_ids: Ids) -> Ids:
 def split_ids(ids: Ids) -> tuple[Ids, Ids]:
     """Return the shard of each id, and its id in that shard. Both are -1 for padding."""
     return ids >> STEP_BITS, np.where(ids < 0, -1, ids & ((1 << STEP_BITS) - 1))
+
+
+def call_all(calls: list[Callable[[], object]]) -> None:
+    """Make all the calls even if some fail, and then raise the first failure."""
+    failures = []
+    for call in calls:
+        try:
+            call()
+        except Error as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]

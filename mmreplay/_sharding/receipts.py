@@ -121,9 +121,9 @@ def _find_stored(log: TaskLog, write: ShardWrite) -> int | None:
 def _verified_ids(log: TaskLog, write: ShardWrite, ids: Ids) -> Ids:
     """Return `ids`, with -1 in place of each that is not a stored step of this write's writer.
 
-    A step may have been evicted. After a power cut it may also be lost, and its id given to another writer's
-    step.
+    A step may have been evicted or erased. After a power cut it may also be lost, and its id given to another
+    writer's step.
     """
     start, stop = log.bounds()
-    ids = np.where((ids >= start) & (ids < stop), ids, -1)
+    ids = log.without_erased(np.where((ids >= start) & (ids < stop), ids, -1))
     return np.where(log.take(RECEIPT, ids) >> SERIAL_BITS == write.receipt >> SERIAL_BITS, ids, -1)

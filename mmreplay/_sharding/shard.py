@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from mmreplay._api import editing
 from mmreplay._api.buffer import Mode, open, store_of
 from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
 from mmreplay._conditions.criteria import Criterion, SplitSide
 from mmreplay._engine.durability import task_changes
+from mmreplay._engine.editing.previews import check_rewrite
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.named_steps import stored_checksums
 from mmreplay._engine.live.selector import Selector
@@ -25,6 +28,7 @@ from mmreplay._sampling.views.view import View
 from mmreplay._schema.fields import Field
 from mmreplay._schema.labels import Label
 from mmreplay._schema.semantics import TaskSemantics
+from mmreplay._sharding.checkpoints.jobs import JobOutcome, JobRunner
 from mmreplay._sharding.checkpoints.keeper import CheckpointKeeper
 from mmreplay._sharding.cluster import STEP_BITS, join_ids
 from mmreplay._sharding.offers import Offer, offer_proposals, offer_slots
@@ -93,6 +97,7 @@ class Shard:
         self._buffer: Any = None
         self._timeline = Timeline()  # The timeline that the writers and selectors below belong to.
         self._receiver = WriteReceiver()
+        self._jobs = JobRunner()
         # (version, selector) by the `uid` of the selection. The least recently used comes first.
         self._selectors: dict[str, tuple[str, Selector]] = {}
 
@@ -159,17 +164,21 @@ class Shard:
         return getattr(self._buffer[name], method)(*arguments) if name in self._buffer else None
 
     def on_steps(self, name: str, method: str, ids: Ids, values: Any, is_late: bool) -> None:
-        """Call a task's `update` or `update_priorities`, but skip the steps that a rewind has taken back.
+        """Call a task's `update` or `update_priorities`, but skip the steps that a rewind has taken back."""
+        if name in self._buffer:
+            getattr(self._buffer[name], method)(self._without_abandoned(name, ids, is_late), values)
+
+    def _without_abandoned(self, name: str, ids: Ids, is_late: bool) -> Ids:
+        """Return the ids with -1 for the steps that the last rewind has taken back.
 
         If the call `is_late`, its ids are from before the rewind, and do not mean the steps that have got
         them since.
         """
-        if name in self._buffer:
-            task, abandoned = self._buffer[name], self._keeper.rewinder.abandoned_ids(name)
-            if abandoned:
-                first = abandoned.start if is_late else max(abandoned.start, task.stop)
-                ids = np.where((ids >= first) & (ids < abandoned.stop), -1, ids)
-            getattr(task, method)(ids, values)
+        abandoned = self._keeper.rewinder.abandoned_ids(name)
+        if not abandoned:
+            return ids
+        first = abandoned.start if is_late else max(abandoned.start, self._buffer[name].stop)
+        return np.where((ids >= first) & (ids < abandoned.stop), -1, ids)
 
     def task_ids(self) -> dict[str, int]:
         infos = {name: self.info(name) for name in self._buffer.tasks}
@@ -228,6 +237,19 @@ class Shard:
 
     def update_attrs(self, name: str, attrs: dict[str, Any]) -> None:
         self._buffer[name].update_attrs(**attrs)
+
+    # Erasing and correcting. `editing.py` has the client's side.
+
+    def poll_purge(self, key: str, name: str, dry_run: bool) -> JobOutcome | None:
+        """Purge a task as a job, so that the shard goes on serving. It drops no checkpoint."""
+        return self._jobs.poll(key, partial(self._buffer[name].purge, dry_run=dry_run))
+
+    def rewrite(self, name: str, ids: Ids, leaves: dict[Path, Any], is_late: bool, only_checks: bool) -> int:
+        handle, ids = handle_of(self._buffer[name]), self._without_abandoned(name, ids, is_late)
+        if only_checks:
+            handle.run_read(check_rewrite, ids, leaves)
+            return 0
+        return editing.rewrite(handle, ids, leaves)
 
     # Reading
 

@@ -24,6 +24,8 @@ from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import CutPolicy
 from mmreplay._schema.labels import NO_IDS, OWN_COLUMNS, Label, require_same_kind
 from mmreplay._schema.semantics import TaskSemantics
+from mmreplay._sharding import editing
+from mmreplay._sharding.cluster import call_all
 from mmreplay._sharding.parts import Bounds, TaskParts
 from mmreplay._sharding.sampler import ShardSampler
 from mmreplay._sharding.shard import SelectionName
@@ -32,7 +34,7 @@ from mmreplay._sharding.timeline import Timeline
 from mmreplay._sharding.writer import ShardedWriter
 from mmreplay._util.arrays import Array, Ids
 from mmreplay._util.trees import Batch, Path, nest
-from mmreplay.errors import ArgumentError, Error
+from mmreplay.errors import ArgumentError
 
 
 def _refuse(call: str, remedy: str) -> NoReturn:
@@ -238,8 +240,8 @@ class ShardedTask(ShardedSteps, BaseTask):
     `ShardError`.
 
     A selection's `where=` function runs on the shards. Its `episodes=` function runs in the client, on the
-    table of all shards. `label` and `update_attrs` need every shard that they concern, and if one crashes
-    meanwhile the others may have the change. In that case, make the call again.
+    table of all shards. `label`, `update_attrs`, `purge` and `rewrite` need every shard that they concern,
+    and if one crashes meanwhile the others may have the change. In that case, make the call again.
     """
 
     _LONGEST_NAP_S = POLL_S
@@ -372,10 +374,12 @@ class ShardedTask(ShardedSteps, BaseTask):
         _refuse("extend_from", "write the source's batches with extend")
 
     def _purge(self, drop_checkpoints: bool, dry_run: bool) -> Purge:
-        raise NotImplementedError
+        self._send_own_steps()
+        return editing.purge(self._parts, drop_checkpoints, dry_run)
 
     def _rewrite(self, ids: Ids, leaves: dict[Path, Any]) -> int:
-        raise NotImplementedError
+        self._send_own_steps()
+        return editing.rewrite(self._parts, ids, leaves)
 
     def _update(self, ids: Ids, leaves: dict[Path, Any]) -> None:
         fields = {path: field for path, field in self._parts.fields().items() if path in leaves}
@@ -385,15 +389,3 @@ class ShardedTask(ShardedSteps, BaseTask):
             return nest((path, array[indices]) for path, array in rows.items())
 
         self._on_steps("update", ids, values_at, of_all=True)
-
-
-def call_all(calls: list[Callable[[], object]]) -> None:
-    """Make all the calls even if some fail, and then raise the first failure."""
-    failures = []
-    for call in calls:
-        try:
-            call()
-        except Error as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]

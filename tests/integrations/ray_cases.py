@@ -8,10 +8,12 @@ import pytest
 import mmreplay as mr
 from mmreplay import errors
 from scripts.campaigns import ray_cluster
+from tests.engine.editing.secrets import all_bytes
 from tests.helpers import ROOT, eventually
 from tests.sharding.cases import *  # noqa: F403
 from tests.sharding.cases import filled
 from tests.sharding.checkpoint_cases import *  # noqa: F403
+from tests.sharding.editing_cases import *  # noqa: F403
 from tests.test_docs import examples
 
 pytestmark = pytest.mark.filterwarnings(
@@ -43,6 +45,23 @@ def buffer(sharded, tmp_path_factory):
 @pytest.fixture
 def restart():
     return lambda buffer, shard: os.kill(ray_cluster.shard_pids(buffer.path)[shard], signal.SIGKILL)
+
+
+def test_all_shards_are_published_without_what_is_discarded(sharded, nodes, tmp_path):
+    url = tmp_path / "public"
+    with sharded(tmp_path / "run", 2) as buffer:
+        task = buffer.task("a")
+        for shard in range(2):
+            with task.writer(shard=shard) as writer:
+                ids = writer.extend(text=[f"secret {shard}", f"public {shard}"], terminals=[True, True])
+            task.discard(ids[0])
+        assert len(buffer.publish(url)) == 2
+        assert b"secret" not in all_bytes(url) and b"public 1" in all_bytes(url)
+        with pytest.raises(errors.ArgumentError, match="holds a publication"):
+            buffer.backup(url)
+        with type(buffer).restore(url, tmp_path / "again", nodes=nodes.ids) as again:
+            assert again["a"].read()["text"].tolist() == ["public 0", "public 1"]
+            assert again["a"].read()["ids"].tolist() == task.read()["ids"].tolist()
 
 
 def test_a_restore_looks_for_all_shards_on_a_server(nodes, sftp, tmp_path):

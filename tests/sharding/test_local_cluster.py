@@ -7,9 +7,11 @@ import pytest
 
 import mmreplay as mr
 from mmreplay import errors
+from mmreplay._sharding.checkpoints.rounds import ShardedBackup
 from tests.sharding.cases import *  # noqa: F403
 from tests.sharding.cases import filled
 from tests.sharding.checkpoint_cases import *  # noqa: F403
+from tests.sharding.editing_cases import *  # noqa: F403
 from tests.sharding.local_cluster import open_sharded
 
 
@@ -73,6 +75,54 @@ def test_transitions_of_tasks_whose_roles_differ_do_not_share_a_batch(buffer):
     for pick in (None, mr.Shuffled()):
         with pytest.raises(errors.ArgumentError, match="transitions mean different things"):
             buffer.sample(50, view=mr.NStep(2, 0.5), pick=pick)
+
+
+def test_no_shard_is_edited_while_one_is_missing(buffer):
+    task = filled(buffer, "a")
+    ids, saved = task.read()["ids"], buffer.checkpoint()
+    task.discard(ids[0])
+    buffer._cluster.lose(2)
+    with pytest.raises(errors.ShardError, match="shard 2 of"):
+        task.purge(drop_checkpoints=True)
+    with pytest.raises(errors.ShardError, match="shard 2 of"), pytest.warns(errors.StorageWarning):
+        task.rewrite(ids, x=-1)
+    buffer._cluster.start(2)
+    assert buffer.checkpoints() == [saved] and task.read(ids)["x"].min() == 0
+
+
+def test_a_publication_of_shards_shares_its_url_with_nothing_private(buffer, tmp_path):
+    filled(buffer, "a")
+    buffer.checkpoint(backup=tmp_path / "private")
+    with mr.open(tmp_path / "local") as local:
+        local.backup(tmp_path / "plain")
+        for taken in ("private", "plain"):
+            with pytest.raises(errors.ArgumentError, match="published along"):
+                ShardedBackup(tmp_path / taken, None).claim_for_publication(3)
+        for _ in range(2):
+            ShardedBackup(tmp_path / "public", None).claim_for_publication(3)
+        for call in (local.backup, lambda url: buffer.checkpoint(backup=url)):
+            with pytest.raises(errors.ArgumentError, match="holds a publication"):
+                call(tmp_path / "public")
+
+
+def test_a_write_that_is_sent_again_is_found_behind_erased_steps(buffer, monkeypatch):
+    task = filled(buffer, "a")
+    task.discard(task.read()["ids"][-2])
+    task.purge()
+    cluster, call = buffer._cluster, buffer._cluster.call
+
+    def crash_and_retry(calls, retry=None, patient=False):
+        if any("write" in each[:3] for each in calls.values()):
+            monkeypatch.undo()
+            call(calls)
+            cluster.restart(2)
+            retry()
+        return call(calls)
+
+    with task.writer(shard=2) as writer:
+        monkeypatch.setattr(cluster, "call", crash_and_retry)
+        writer.extend(x=[-1], rewards=[0], terminals=[True])
+    assert cluster.call == call and (task.read()["x"] == -1).sum() == 1
 
 
 def test_a_copy_that_is_closed_leaves_the_shards_running(buffer):

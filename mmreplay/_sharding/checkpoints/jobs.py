@@ -4,11 +4,16 @@ A client makes the same call again and again until it gets the outcome. A shard 
 does not know the job, and begins it anew. So every job must be safe to run twice.
 """
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from mmreplay._sharding.cluster import Call
+from mmreplay._util.retries import polls
+
 _FIRST_WAIT_S = 0.005  # A job that takes no longer than this needs only one call.
+_LONGEST_NAP_S = 0.05
 _MOST_OUTCOMES = 64  # Outcomes are kept, since an answer may get lost.
 
 
@@ -43,3 +48,24 @@ class JobRunner:
         except Exception as error:
             # A traceback would keep the job's open files alive.
             self._outcomes[key] = JobOutcome(error=error.with_traceback(None))
+
+
+def run_jobs(
+    ask: Callable[[Mapping[int, Call]], dict[int, Any]], method: str, arguments: Mapping[int, Call]
+) -> list[Any]:
+    """Have shards run a job each, and return the results in order. An error is raised once all have ended.
+
+    This is the client's side. `ask` calls the shards' `method`, which takes a key and then the `arguments`.
+    """
+    key, running = os.urandom(8).hex(), dict(arguments)
+    outcomes: dict[int, Any] = {}
+    for _ in polls(None, _LONGEST_NAP_S):
+        answers = ask({shard: (method, key, *call) for shard, call in running.items()})
+        outcomes |= {shard: outcome for shard, outcome in answers.items() if outcome is not None}
+        running = {shard: call for shard, call in running.items() if shard not in outcomes}
+        if not running:
+            break
+    for shard in arguments:
+        if outcomes[shard].error is not None:
+            raise outcomes[shard].error
+    return [outcomes[shard].result for shard in arguments]

@@ -1,6 +1,5 @@
 """`CheckpointRounds`: a client's calls to the keepers of all shards, and what it concludes from them."""
 
-import os
 import posixpath
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -10,18 +9,19 @@ from typing import Any
 
 from mmreplay._api.checkpoint import path_until_exit
 from mmreplay._api.checkpoint_places import BackupLocation
+from mmreplay._engine.copies.buffers.backup import require_same_audience
 from mmreplay._engine.copies.buffers.repository import OWNER, BackupRepository
 from mmreplay._engine.copies.checkpoints.remote import list_remote
+from mmreplay._engine.editing.publishing import require_no_inner_backups
 from mmreplay._format.checkpoint import CheckpointRecord, displaced, is_undo
+from mmreplay._format.manifest import PUBLISHED
 from mmreplay._remote.files import RemoteFiles
 from mmreplay._sharding.checkpoints import transfer
+from mmreplay._sharding.checkpoints.jobs import run_jobs
 from mmreplay._sharding.cluster import SHARD_NAME, Call, Cluster, shard_name
 from mmreplay._sharding.timeline import Timeline
-from mmreplay._util.retries import polls
 from mmreplay._util.urls import Url, absolute_url, redact_url
 from mmreplay.errors import ArgumentError, DamagedError, NotFoundError, StorageError
-
-_LONGEST_NAP_S = 0.05
 
 
 class ShardedBackup:
@@ -46,6 +46,24 @@ class ShardedBackup:
             repositories = [stack.enter_context(self.of_shard(shard, count).open()) for shard in range(count)]
             whole = whole_ids(map(list_remote, repositories))
             return [_newest_number(repository, whole) for repository in repositories]
+
+    def require_private(self) -> None:
+        """Refuse to send backups or checkpoints to a URL that holds a publication."""
+        with BackupRepository(self.url, self._storage_options) as repository:
+            require_same_audience(repository, repository.owner() or "", "")
+
+    def claim_for_publication(self, count: int) -> None:
+        """Mark the URL as that of a publication of so many shards, unless it holds anything else of ours."""
+        with BackupRepository(self.url, self._storage_options) as repository:
+            require_no_inner_backups(repository)
+            owner = repository.owner()
+            if owner is not None:
+                require_same_audience(repository, owner, PUBLISHED)
+            if owner != PUBLISHED or repository.inner_owners():
+                self.require_fit(count)
+            repository.require_no_other_files()
+            repository.make_folders()
+            repository.set_owner(PUBLISHED)
 
     def require_fit(self, count: int) -> None:
         """Refuse the backup of a buffer that has not that many shards. It would seem to be empty."""
@@ -123,18 +141,7 @@ class CheckpointRounds:
 
     def run(self, calls: Mapping[int, Call]) -> list[Any]:
         """Run slow calls as jobs, and return the results in order. An error is raised once all have ended."""
-        key, running = os.urandom(8).hex(), dict(calls)
-        outcomes: dict[int, Any] = {}
-        for _ in polls(None, _LONGEST_NAP_S):
-            answers = self.ask({shard: ("poll", key, *call) for shard, call in running.items()})
-            outcomes |= {shard: outcome for shard, outcome in answers.items() if outcome is not None}
-            running = {shard: call for shard, call in running.items() if shard not in outcomes}
-            if not running:
-                break
-        for shard in calls:
-            if outcomes[shard].error is not None:
-                raise outcomes[shard].error
-        return [outcomes[shard].result for shard in calls]
+        return run_jobs(self.ask, "poll", calls)
 
     def run_with_backup(self, method: str, *arguments: Any) -> list[Any]:
         """Run a job on every shard. Its last argument is the location of the shard's backup, or None."""
@@ -168,9 +175,16 @@ class CheckpointRounds:
                 self.run({0: ("remove", timeline, ids)})
                 self.run({shard: ("remove", timeline, ids) for shard in self._cluster.present() if shard})
 
+    def remove_from_all(self, timeline: Timeline, ids: Collection[str]) -> None:
+        """Do as `remove` does, but raise an error unless every shard has removed its parts."""
+        if ids:
+            self.run({0: ("remove", timeline, ids)})
+            self.run({shard: ("remove", timeline, ids) for shard in self.shards if shard})
+
     def send(self, record: CheckpointRecord) -> None:
         """Send a whole checkpoint to the backup, and then remove those that it displaces there."""
         assert self.backup is not None
+        self.backup.require_private()
         self.backup.require_fit(self._cluster.count)
         self.run_with_backup("send", record.id)
         if doomed := displaced_ids(self.run_with_backup("ids_at"), record.keep, record.spared):

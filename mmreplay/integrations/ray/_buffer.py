@@ -1,14 +1,14 @@
 """The sharded buffer on a Ray cluster: opening it, and its backups."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from errno import ENOENT
 from typing import Any, Literal, Self
 
 import numpy as np
 import ray
 
-from mmreplay._api.buffer import open
+from mmreplay._api.buffer import Buffer, open
 from mmreplay._api.restore import restore
 from mmreplay._sharding.buffer import ClusterBuffer
 from mmreplay._sharding.checkpoints.rounds import ShardedBackup, shared_url
@@ -43,9 +43,10 @@ class ShardedBuffer(ClusterBuffer):
     - The whole cluster restarts: The same constructor finds each directory. Once any is found, the others
       count as missing and are never made anew. Two different copies of a shard are an error.
 
-    Creating, clearing and dropping tasks, `prioritize`, `backup`, `checkpoint` and `rewind` need all shards.
-    A receipt is evicted with its steps, so a write is stored again if, between two tries, its shard both
-    crashes and evicts all its steps. Each shard is backed up at its own moment.
+    Creating, clearing and dropping tasks, `prioritize`, `purge`, `backup`, `publish`, `checkpoint` and
+    `rewind` need all shards. A receipt is evicted or erased with its steps, so a write is stored again if,
+    between two tries, its shard both crashes and loses all its steps. Each shard is backed up at its own
+    moment.
 
     Args:
         path: The buffer's directory, which is the same on every node.
@@ -90,14 +91,37 @@ class ShardedBuffer(ClusterBuffer):
 
         Each node sends its shard to a folder under `url`, and goes on serving. All shards must be there.
         """
-        url, cluster = shared_url("url", url), self._cluster
+        url = shared_url("url", url)
+        ShardedBackup(url, storage_options).require_private()
+        return self._send_shards(
+            lambda buffer, name: buffer.backup(f"{url}/{name}", keep=keep, storage_options=storage_options)
+        )
+
+    def publish(
+        self, url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> list[Backup]:
+        """Publish each shard as `Buffer.publish` does, and return a `Backup` for each.
+
+        Each node sends its shard to a folder under `url`, and `ShardedBuffer.restore` restores them. All
+        shards must be there. If the call is interrupted, some shards may still have their earlier
+        publication, so call it again.
+        """
+        url = shared_url("url", url)
+        ShardedBackup(url, storage_options).claim_for_publication(self._cluster.count)
+        return self._send_shards(
+            lambda buffer, name: buffer.publish(f"{url}/{name}", storage_options=storage_options)
+        )
+
+    def _send_shards(self, send: Callable[[Buffer, str], Backup]) -> list[Backup]:
+        """Call `send` on each shard's node, with the shard's own buffer and the name of its folder."""
+        cluster = self._cluster
         self.flush()
         nodes = cluster.ask(("node",), of_all=True)
         calls = [(nodes[n], cluster.directory(n), shard_name(n, cluster.count)) for n in range(cluster.count)]
 
         def back_up(directory: str, name: str) -> Backup:
             with open(directory, "r+", sync_every=None) as buffer:
-                return buffer.backup(f"{url}/{name}", keep=keep, storage_options=storage_options)
+                return send(buffer, name)
 
         def back_up_all() -> list[Backup]:
             backups = run_on_nodes(back_up, calls)
