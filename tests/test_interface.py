@@ -208,6 +208,7 @@ def test_the_promised_attributes_of_objects_are_there(buffer, tmp_path):
     [
         ("snapshot", mr.Buffer.snapshot),
         ("backup", mr.Buffer.backup),
+        ("publish", mr.Buffer.publish),
         ("verify", mr.Buffer.verify),
         ("restore", mr.restore),
         ("repair", mr.repair),
@@ -219,7 +220,9 @@ def test_the_promised_attributes_of_objects_are_there(buffer, tmp_path):
 def test_commands_take_the_arguments_of_their_functions(name, function):
     parameters = ["path" if each == "self" else each for each in inspect.signature(function).parameters]
     wanted = [each for each in parameters if each not in ("progress", "sync_every")]
-    assert sorted(each.name for each in command.commands[name].params) == sorted(wanted)
+    # The function takes a selection in the place of the command's filter.
+    taken = [each.name for each in command.commands[name].params if (name, each.name) != ("export", "where")]
+    assert sorted(taken) == sorted(wanted)
     positional = [each.name for each in command.commands[name].params if isinstance(each, click.Argument)]
     assert positional == wanted[: len(positional)]
 

@@ -28,6 +28,8 @@ from mmreplay._engine.copies.buffers.repository import BackupRepository
 from mmreplay._engine.copies.steps.copier import splice
 from mmreplay._engine.copies.steps.source import require_intact
 from mmreplay._engine.durability import task_creation
+from mmreplay._engine.editing import previews
+from mmreplay._engine.editing.previews import StepCensus as StepCensus  # `census_of` returns one.
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.query import boundaries
@@ -44,6 +46,7 @@ from mmreplay._sampling.request import SampleRequest
 from mmreplay._sampling.steps import Random, Steps, StepSet
 from mmreplay._schema.fields import Field
 from mmreplay._schema.jumps import AS_THE_TASK, CutPolicy
+from mmreplay._schema.keep import Keep
 from mmreplay._schema.labels import Label
 from mmreplay._schema.semantics import TaskSemantics
 from mmreplay._util.arrays import Array, Ids, Mask
@@ -173,6 +176,27 @@ def labels_of(source: LocalSteps) -> Mapping[str, Label]:
         return log.labels.now()
 
     return handle_of(source).run_read(read_labels)
+
+
+def census_of(source: LocalSteps, reads_steps: bool = True) -> StepCensus:
+    """Count the task's stored, discarded, displaced and erased steps."""
+    return handle_of(source).run_scan(previews.count_steps, reads_steps)
+
+
+def keep_of(source: LocalSteps) -> tuple[Keep, int, int] | None:
+    """Return the task's `keep`, its capacity and its count of offers, or None if it has no `keep`."""
+    log = handle_of(source).log()
+    return (log.retention.keep, log.retention.capacity, log.cursor.offers) if log.retention else None
+
+
+def discarded_episodes(source: LocalSteps) -> Ids:
+    """Return the first ids of the discarded episodes that have a step which a purge would erase."""
+    return handle_of(source).run_scan(previews.discarded_first_ids)
+
+
+def is_half_purged(task: Task) -> bool:
+    """Return whether an erasure has begun, and has not yet taken all its steps' bytes away."""
+    return previews.has_unfinished_erasure(handle_of(task).log())
 
 
 # Reading steps

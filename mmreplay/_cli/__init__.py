@@ -14,13 +14,14 @@ from mmreplay._cli.episodes import copy, discard, episodes, label
 from mmreplay._cli.exchange import export, record, report
 from mmreplay._cli.importing import import_, inspect
 from mmreplay._cli.info import info
-from mmreplay._cli.maintenance import backup, repair, restore, snapshot, verify
+from mmreplay._cli.maintenance import backup, publish, repair, restore, snapshot, verify
+from mmreplay._cli.purging import purge
 from mmreplay._util.text import printable
 from mmreplay._util.urls import redact_message
 from mmreplay.formats._refusals import RefusalError
 
-_FOR_STEPS = [record, info, episodes, label, discard, copy, inspect, import_, export, report]
-_FOR_MAINTENANCE = [verify, checkpoints, rewind, snapshot, backup, restore, repair]
+_FOR_STEPS = [record, info, episodes, label, discard, purge, copy, inspect, import_, export, report]
+_FOR_MAINTENANCE = [verify, checkpoints, rewind, snapshot, backup, publish, restore, repair]
 
 
 @click.group(commands=_FOR_STEPS + _FOR_MAINTENANCE, context_settings={"help_option_names": ["-h", "--help"]})

@@ -115,6 +115,9 @@ def _label_episodes(
     if evicted := [id for id in ids if id < task.start]:
         raise IdError(f"step {evicted[0]} was evicted; task {task.name!r} begins at step {task.start}")
     steps = np.array(ids) if where is None else first_ids_meeting(task, where, with_discarded=True)
+    is_erased = internal.steps_of(task).erased.contains(steps)
+    if ids and is_erased.any():
+        raise IdError(f"step {steps[is_erased][0]} of task {task.name!r} was erased")
     task.label(steps, **labels)
     count = len(np.unique(internal.episode_first_ids(task, steps)))
     return f"{counted(count, 'episode')} of task {task.name!r}"
@@ -163,7 +166,7 @@ def _parse_label_value(name: str, text: str, stored: Label | None) -> Any:
 @where_option
 @flag_option("--undo", help="Bring the episodes back.")
 def discard(path: str, ids: tuple[int, ...], task: str | None, where: Filter | None, undo: bool) -> None:
-    """Leave out the episodes of the steps IDS, or those that meet a filter. Nothing is deleted."""
+    """Leave out the episodes of the steps IDS, or those that meet a filter. Only `purge` deletes them."""
     with mmreplay.open(path, "r+") as buffer:
         changed = _label_episodes(only_task(buffer, task), ids, where, {DISCARDED: not undo})
         say(f"brought back {changed}" if undo else f"discarded {changed}")

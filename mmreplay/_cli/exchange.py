@@ -53,6 +53,11 @@ def record(
         with mmreplay.open(path) as buffer:
             name = env_id if task_name is None else task_name
             task = buffer.task(name, capacity=capacity, fields=fields, attrs={"env_id": env_id})
+            if task.keep is not None:
+                raise click.ClickException(
+                    f"task {name!r} has keep={task.keep}, so it cannot count the steps that were recorded; "
+                    "record into another task, and offer that with `mmreplay copy --append`"
+                )
             start = task.stop
             # The seeds depend on `start`, so that a resumed run does not play the same episodes again.
             env_seed, action_seed = np.random.SeedSequence(seed, spawn_key=[start]).generate_state(2).tolist()

@@ -89,16 +89,19 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
     except mmreplay.errors.AmbiguityError as error:
         ambiguity = str(error)
     roles = {role: name and "/".join(field_path(name)) for role, name in task.roles.items()}
-    start, stop = task.start, task.stop
+    census, keep = internal.census_of(task, reads_steps), task.keep
     return {
         "name": task.name,
         "id": task.id,
-        # A writer may add steps between the reads of `start` and `stop`, so the capacity caps the count.
-        "steps": min(stop - start, task.capacity or stop),
-        "discarded_steps": _discarded_steps(task) if reads_steps else None,
-        "start": start,
-        "stop": stop,
+        # At a URL, the steps that a `keep` has displaced are not known, so the capacity caps the count.
+        "steps": min(census.stored, task.capacity or census.stored),
+        "discarded_steps": census.discarded if reads_steps else None,
+        "erased_steps": census.erased,
+        "displaced_steps": census.displaced if reads_steps else None,
+        "start": census.start,
+        "stop": census.stop,
         "capacity": task.capacity,
+        "keep": None if keep is None else {"rule": str(keep), "unit": keep.unit, "offered": task.offered},
         "episodes": len(episodes["lengths"]) if episodes else None,
         "terminated": int(episodes["terminated"].sum()) if episodes else None,
         "lengths": _statistics(episodes["lengths"]) if episodes else None,
@@ -109,11 +112,6 @@ def _describe(task: mmreplay.Task, reads_steps: bool) -> dict[str, Any]:
         "attrs": task.attrs,
         "fields": [_describe_field(path, field) for path, field in flatten(task.fields).items()],
     }
-
-
-def _discarded_steps(task: mmreplay.Task) -> int:
-    kept = internal.current_step_set(task)
-    return 0 if kept is None else kept.step_count.excluded
 
 
 def _describe_field(path: Path, field: mmreplay.Field) -> dict[str, Any]:
@@ -161,6 +159,12 @@ def _task_rows(task: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "steps", f"{task['steps']:,} stored, {task['stop']:,} ever added, {capacity}"
     if task["discarded_steps"]:
         yield "discarded", f"{task['discarded_steps']:,} of those steps"
+    if task["erased_steps"]:
+        yield "erased", f"{task['erased_steps']:,} other steps"
+    if task["displaced_steps"]:
+        yield "displaced", f"{task['displaced_steps']:,} other steps, which wait to be erased"
+    if keep := task["keep"]:
+        yield "keep", f"{keep['rule']}, of {keep['offered']:,} {keep['unit']}s offered"
     if task["episodes"] is None:
         yield "episodes", "not counted; see below" if task["ambiguity"] else "not counted at a URL"
     else:

@@ -1,4 +1,4 @@
-"""The commands that check and protect a buffer: `verify`, `snapshot`, `backup`, `restore` and `repair`."""
+"""The commands for whole buffers: `verify`, `snapshot`, `backup`, `publish`, `restore`, `repair`."""
 
 import os
 from typing import Any
@@ -74,6 +74,22 @@ def backup(path: str, url: str, **options: Any) -> None:
         done = buffer.backup(url, progress=show, **options)
     total, sent = decimal(done.total_bytes), decimal(done.sent_bytes)
     say(f"{redact_url(url)}: backup {done.number} holds {total}, of which {sent} was sent")
+
+
+@click.command()
+@click.argument("path")
+@click.argument("url")
+@storage_option
+def publish(path: str, url: str, **options: Any) -> None:
+    """Send a backup for strangers to a directory or an fsspec URL. Writers go on.
+
+    It has nothing of the steps that were discarded, displaced, evicted or cleared, no checkpoints, and no
+    note of imported files. It takes the place of the earlier publication there. PATH is not changed.
+    """
+    with _open_to_copy(path) as buffer, progress_bar("publishing", in_bytes=True) as show:
+        done = buffer.publish(url, progress=show, **options)
+    total, sent = decimal(done.total_bytes), decimal(done.sent_bytes)
+    say(f"{redact_url(url)}: published {total}, of which {sent} was sent")
 
 
 @click.command()

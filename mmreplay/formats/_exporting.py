@@ -37,6 +37,8 @@ WRITERS: dict[str, Callable[[Export, Any], None]] = {
 }
 # These formats cannot mark an episode that stops early, and their readers take every episode for a whole one.
 _WHOLE_EPISODES = ("diffusion-policy", "lerobot")
+# These formats take what follows a step from the next step of its episode.
+_NEED_SUCCESSORS = (*_WHOLE_EPISODES, "d3rlpy")
 _SUFFIXES = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz", ".zarr": "zarr", ".parquet": "parquet"}
 # A folder is taken for an earlier export, and may be replaced, only if it has one of these files.
 _FOLDER_MARKS = ("zarr.json", ".zgroup", "data/metadata.json", "meta/info.json")
@@ -173,6 +175,11 @@ def export_data(
         only_whole = format in _WHOLE_EPISODES
         with guard:
             steps = given or only_task(buffer, task)
+            if format in _NEED_SUCCESSORS and not internal.steps_of(steps).has_windows:
+                raise ArgumentError(
+                    f'task {steps.name!r} keeps single steps (unit="step"), and the format {format} needs '
+                    "episodes; export it as hdf5, npz, parquet or zarr"
+                )
             export = Export(steps, shown, checked_progress(progress), scratch, only_whole=only_whole)
 
         def write_to(target: Any) -> None:

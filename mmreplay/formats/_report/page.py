@@ -17,7 +17,6 @@ from mmreplay._api.base.source import Source
 from mmreplay._api.selection import LocalSteps
 from mmreplay._files.staging import is_within
 from mmreplay._sampling.picks.recent import Recent
-from mmreplay._sampling.steps import Steps, StepSet
 from mmreplay._sampling.views.sequence import Sequence as Window
 from mmreplay._schema.labels import DISCARDED, KIND_NAMES, OWN_COLUMNS, LabelColumn
 from mmreplay._util.arguments import MAX_COUNT, Progress, checked_progress, progress_counter, whole_number
@@ -163,7 +162,7 @@ def _describe_task(task: LocalSteps, most_steps: int, advance: Callable[[int], N
             charts = _charts(episodes, has_rewards=bool(internal.steps_of(task).roles.rewards))
         labels = _label_table(task, episodes)
         strips = "".join(_film_strips(task))
-    facts = escape(internal.run_on_steps(task, lambda *state: _count_steps(task, *state))) + facts
+    facts = escape(_count_steps(task)) + facts
     if scan.step_count != len(task):
         facts += f" The table and warnings cover {scan.step_count:,} steps."
     with np.errstate(all="ignore"):
@@ -178,22 +177,28 @@ def _describe_task(task: LocalSteps, most_steps: int, advance: Callable[[int], N
     return TaskSection(warnings, f"<p>{facts}</p>", details)
 
 
-def _count_steps(task: LocalSteps, steps: Steps, selected: StepSet | None) -> str:
-    """Say in plain text how many steps are stored, discarded and selected."""
-    start, stop = steps.bounds()
-    capacity = "unbounded" if steps.capacity is None else f"capacity {steps.capacity:,}"
-    text = f"{stop - start:,} steps stored, {stop:,} ever added, {capacity}. "
-    kept = steps.undiscarded()
-    if kept is not None and kept.step_count.excluded:
-        label = internal.labels_of(task)[DISCARDED]
-        first_ids = label.first_ids[label.values & (label.first_ids >= start)]
+def _count_steps(task: LocalSteps) -> str:
+    """Say in plain text how many steps are stored, discarded, erased and selected."""
+    census, keep = internal.census_of(task), internal.keep_of(task)
+    most_steps = keep[1] if keep else internal.steps_of(task).capacity
+    capacity = "unbounded" if most_steps is None else f"capacity {most_steps:,}"
+    text = f"{census.stored:,} steps stored, {census.stop:,} ever added, {capacity}. "
+    if census.discarded:
+        first_ids = internal.discarded_episodes(task)
+        first_ids = first_ids[first_ids >= census.start]
         shown = ", ".join(f"{id:,}" for id in first_ids[:_MOST_LISTED].tolist())
         if len(first_ids) > _MOST_LISTED:
             shown += ", …"
         which = f" (the episodes that begin at {shown})" if shown else ""
-        text += f"{kept.step_count.excluded:,} of them are discarded, and left out below{which}. "
+        text += f"{census.discarded:,} of them are discarded, and left out below{which}. "
+    selected = internal.current_step_set(task)
     if selected is not None and selected.key:
         text += f"{selected.step_count.included:,} are selected, by {selected.key}. "
+    if census.erased:
+        text += f"{census.erased:,} other steps are erased. "
+    if keep:
+        rule, _, offered = keep
+        text += f"It keeps {rule}, of {offered:,} {rule.unit}s offered. "
     return text
 
 
@@ -303,6 +308,8 @@ def _film_strips(task: LocalSteps) -> Iterator[str]:
 
 def _longest_stretches(task: LocalSteps, starts: Ids) -> list[Ids]:
     """Return the ids of the longest few windows that begin at those steps, oldest first."""
+    if not internal.steps_of(task).has_windows:  # The task keeps single steps, so one strip shows several.
+        return [np.unique(starts)]
     # Unlike `sample`, `read` also gives a window that is still being written.
     windows = task.read(starts, view=Window(_STRIP_STEPS, pad=True), fields=())["ids"]
     by_start = {int(ids[0]): ids[ids >= 0] for ids in windows}
