@@ -125,7 +125,7 @@ class VectorRecord(ResumableRecorder, VectorWrapper):
         env: The vector environment.
         task: A local or sharded task. One without fields gets those of the environment's spaces.
         autoreset_mode: The mode, for an environment that does not state its own.
-        until: Store steps only while `task.stop` is below this. The task must be local.
+        until: Store steps only while `task.stop` is below this. The task must be local, with no `keep`.
 
     Raises:
         ArgumentError: The autoreset mode is not known.
@@ -148,6 +148,11 @@ class VectorRecord(ResumableRecorder, VectorWrapper):
         if until is not None:
             if not isinstance(task, Task):
                 raise ArgumentError("until= counts a local task's steps, and a sharded task has no `stop`")
+            if task.keep is not None:
+                raise ArgumentError(
+                    f"until= counts up to a task's `stop`, and task {task.name!r} has keep={task.keep}, "
+                    "which gives no id to the steps that it turns down; count the steps yourself"
+                )
             limit = whole_number("until", until, 0)
             self._room = lambda: limit - task.stop
         self._task = task

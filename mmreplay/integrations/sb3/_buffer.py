@@ -134,6 +134,11 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     def _open_task(self, buffer: Buffer) -> Task:
         """Create or resume the task. It grows to a larger `buffer_size`, but a smaller one is refused."""
         name, wanted = self._task_name, self._capacity
+        if name in buffer and buffer[name].keep is not None:
+            raise ArgumentError(
+                f"task {name!r} at {self.path} has keep={buffer[name].keep}, but a replay buffer of "
+                "Stable-Baselines3 is a ring of the newest steps; name another task"
+            )
         stored = buffer[name].capacity if name in buffer else wanted
         if stored is None or stored > wanted:
             conflict = "has no capacity" if stored is None else f"was made with buffer_size={stored}"
@@ -288,9 +293,14 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
             ids = start + positions
         return np.where((ids >= start) & (ids < stop), ids, -1)
 
+    def _readable_ids_at(self, positions: Ids) -> Ids:
+        """Do as `_ids_at` does, with -1 for the erased steps too."""
+        ids = self._ids_at(positions)
+        return np.where(internal.steps_of(self.task).erased.contains(ids), -1, ids) if self._opened else ids
+
     def _values_at(self, positions: Ids, path: Path) -> Array:
         """Return a field's values at those positions of the ring, with zeros where it holds no step."""
-        ids = self._ids_at(positions)
+        ids = self._readable_ids_at(positions)
         is_stored = ids >= 0
         field = flatten(self._fields)[path]
         values = np.zeros((len(ids), *field.shape), field.dtype)
@@ -302,7 +312,7 @@ class DiskReplayBuffer(ReplayBuffer, metaclass=PicklesByPublicName):
     def _timeouts_at(self, positions: Ids) -> Array:
         """Return whether the steps there are truncated, or had their episode ended by `end_episode`."""
         timeouts = self._values_at(positions, ("truncations",))
-        ids = self._ids_at(positions)
+        ids = self._readable_ids_at(positions)
         is_stored = ids >= 0
         if is_stored.any():
             timeouts[is_stored] |= internal.ended_by_call(self.task, ids[is_stored])

@@ -32,7 +32,7 @@ _STOCK_OPTIONS = inspect.signature(ReplayBuffer.__init__).parameters
 # What the error advises for an option that is refused.
 _INSTEAD = {
     "storage": "the task is the storage: give it a capacity",
-    "writer": "a task evicts its oldest steps; to leave others out, use task.discard or task.select",
+    "writer": "a task evicts its oldest steps, unless it is made with a keep=, such as mr.Best(...)",
     "pin_memory": "pass device=, which sends each batch from pinned memory",
     "dim_extend": "the last batch axis of extend is time, and others are environments",
     "sample_unit": "use view=mr.Sequence(length)",

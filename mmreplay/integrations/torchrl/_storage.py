@@ -81,7 +81,8 @@ class TaskStorage(stock.Storage):
 
         A slice or a negative number indexes the stored steps as a list, oldest first. Any other number below
         `len` is a position in a ring, as in TorchRL's own storages, and a larger one is an id. If a position
-        is also the id of a stored step, both mean that step.
+        is also the id of a stored step, both mean that step. An erased step keeps its position, and reading
+        it raises an `IdError`.
         """
         if isinstance(index, slice):
             return internal.ids_at(self._require_local(), index)
@@ -126,9 +127,9 @@ class TaskStorage(stock.Storage):
         _require_writable(self.task).update(self._ids_for(cursor), to_steps(data))
 
     def contains(self, item: Any) -> Any:
-        ids = torch.as_tensor(self._ids_for(item))
-        start, stop = internal.step_counts_of(self._require_local())
-        return (ids >= start) & (ids < stop)
+        ids, steps = self._ids_for(item), internal.steps_of(self._require_local())
+        start, stop = steps.bounds()
+        return torch.as_tensor((ids >= start) & (ids < stop) & ~steps.erased.contains(ids))
 
     def _empty(self) -> None:
         _require_writable(self.task).clear()
