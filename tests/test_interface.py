@@ -138,7 +138,9 @@ def takes_every_call_of(new, old):
                 return False
             continue
         now = new.parameters.get(before.name)
-        if now is None or now.kind != before.kind:
+        # A keyword may come to be taken by position too.
+        allowed = (before.kind, before.POSITIONAL_OR_KEYWORD if before.kind == before.KEYWORD_ONLY else None)
+        if now is None or now.kind not in allowed:
             return False
         if before.kind != before.KEYWORD_ONLY and list(new.parameters).index(now.name) != position:
             return False
@@ -177,6 +179,7 @@ def test_the_present_interface_is_listed(module):
     [
         ("(a, b=1, *, c=2, **more)", True),
         ("(a=0, b=1, d=3, *, e=4, c=2, **others)", True),
+        ("(a, b=1, c=2, **more)", True),
         ("(x, b=1, *, c=2, **more)", False),
         ("(a, d=3, b=1, *, c=2, **more)", False),
         ("(a, *, b=1, c=2, **more)", False),
