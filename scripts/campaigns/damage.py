@@ -30,7 +30,7 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
         original = directory / list(workload.KINDS)[round % len(workload.KINDS)]
         # Copied back over, so that it is the buffer in its own place and not a copy.
         shutil.copytree(original, spare := directory / "spare")
-        file, resealed, what = _harm(original, rng)
+        file, resealed, what = harm(original, rng)
         try:
             apart(_check, original, directory / "repaired", file, resealed, outcome)
         except BrokenPromise as error:
@@ -59,7 +59,7 @@ def _prepare(path: Path, kind: str) -> None:
         task.consumer("learner").close()
 
 
-def _harm(path: Path, rng: random.Random) -> tuple[Path, bool, str]:
+def harm(path: Path, rng: random.Random) -> tuple[Path, bool, str]:
     files = sorted(file for file in path.rglob("*") if file.is_file() and file.stat().st_size)
     way = rng.choice(("flip", "flip", "flip", "cut", "delete", "number", "offset"))
     ours = [path / "zarr.json", path / workload.TASK / "zarr.json"]

@@ -46,6 +46,19 @@ def switch(name: str, value: int) -> None:
     ctypes.c_int.in_dll(_process, f"shim_{name}").value = value
 
 
+def without_syncs(function: Callable[..., None]) -> Callable[..., None]:
+    """Return the function, changed so that the syncs within it do nothing."""
+
+    def call(*arguments: object, **options: object) -> None:
+        switch("no_sync", 1)
+        try:
+            function(*arguments, **options)
+        finally:
+            switch("no_sync", 0)
+
+    return call
+
+
 def arm(directory: Path, action: int, chosen: int = 0, errno: int = 0) -> None:
     """From now on, in this process, act at the `chosen` file operation under the directory."""
     (ctypes.c_char * 4096).in_dll(_process, "shim_directory").value = os.fsencode(directory)

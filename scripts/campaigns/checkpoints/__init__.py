@@ -1,6 +1,6 @@
-"""The half of each campaign in which the fault meets a checkpoint or a rewind.
+"""The part of each campaign in which the fault meets a checkpoint or a rewind.
 
-A rewind gives ids out again, so the other half's ledger, which goes by id, is of no use here. This ledger
+A rewind gives ids out again, so the ledger of "steps", which goes by id, is of no use here. This ledger
 holds the whole state of the buffer at each checkpoint, and just before the call that the fault meets.
 
 | file | job |

@@ -43,13 +43,13 @@ def run_cases(
     def begin(kind: str, call: str) -> Round:
         return original(kind).copy_to((place or directory) / "world", call)
 
-    operations = cache(lambda kind, call: apart(_count, begin(kind, call), errno))
+    operations = cache(lambda kind, call: apart(count_operations, begin(kind, call), errno))
     if every_operation_of:
         pair = _FULLEST_KIND, every_operation_of
         cases = ((*pair, number) for number in range(1, min(operations(*pair)[0], rounds) + 1))
     else:
         pairs = itertools.islice(kinds_and_calls(rng), rounds)
-        cases = ((*pair, _choose(*operations(*pair), rng)) for pair in pairs)
+        cases = ((*pair, choose_operation(*operations(*pair), rng)) for pair in pairs)
     tally: Counter[str] = Counter()
     for kind, call, number in cases:
         round = begin(kind, call)
@@ -63,7 +63,7 @@ def run_cases(
     return tally
 
 
-def _count(round: Round, errno: int) -> tuple[int, list[int]]:
+def count_operations(round: Round, errno: int) -> tuple[int, list[int]]:
     """Return how many file operations the call makes, and the numbers of those that rename a document."""
     _, call = round.prepare_call()
     system.arm(round.directory, system.COUNT, errno=errno)
@@ -71,7 +71,7 @@ def _count(round: Round, errno: int) -> tuple[int, list[int]]:
     return system.disarm(), system.renames()
 
 
-def _choose(count: int, renames: list[int], rng: random.Random) -> int:
+def choose_operation(count: int, renames: list[int], rng: random.Random) -> int:
     """Most operations only build what is staged, so favour the renames, and the time after the call."""
     way = rng.random()
     if way < 0.15:

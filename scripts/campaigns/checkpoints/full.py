@@ -35,22 +35,28 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 
 def _scenario(round: Round, room_bytes: int) -> bool:
     buffer, call = round.prepare_call()
-    room, filler = round.directory.with_name("room"), round.directory.with_name("filler")
-    room.write_bytes(bytes(room_bytes))
-    fill(filler)
-    room.unlink()
-    _sync(filler)
+    filler = leave_room(round.directory, room_bytes)
     attempt(call, errno.ENOSPC)
     fill(filler)
     has_happened = promises.check_outcome(round)
     os.truncate(filler, 0)
-    _sync(filler)
+    commit_journal(filler)
     promises.check_every_checkpoint(round, buffer)
     buffer.close()
     return has_happened
 
 
-def _sync(file: Path) -> None:
+def leave_room(directory: Path, room_bytes: int) -> Path:
+    """Fill the file system but for so many bytes, and return the file that fills it."""
+    room, filler = directory.with_name("room"), directory.with_name("filler")
+    room.write_bytes(bytes(room_bytes))
+    fill(filler)
+    room.unlink()
+    commit_journal(filler)
+    return filler
+
+
+def commit_journal(file: Path) -> None:
     """Commit ext4's journal, which it does before it gives out the blocks that were freed."""
     with open(file, "ab") as opened:
         os.utime(file)

@@ -1,0 +1,44 @@
+"""A file system that has room for only a part of the call. The outcome is checked while it is still full."""
+
+import errno
+import itertools
+import os
+import random
+from collections import Counter
+from pathlib import Path
+
+from campaigns.checkpoints.failures import attempt
+from campaigns.checkpoints.full import commit_journal, leave_room
+from campaigns.editing import promises
+from campaigns.editing.cases import originals
+from campaigns.editing.history import Round
+from campaigns.full import fill, mounted_small
+from campaigns.system import BrokenPromise, apart
+
+_MOST_ROOM_BYTES = 1 << 18  # A call needs about so much.
+
+
+def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
+    tally: Counter[str] = Counter()
+    for original in itertools.islice(originals(directory, rng), rounds):
+        system, room_bytes = rng.choice(("tmpfs", "ext4")), int(rng.random() ** 2 * _MOST_ROOM_BYTES)
+        with mounted_small(directory, system) as place:
+            try:
+                has_happened = apart(_scenario, original.copy_to(place / "world"), room_bytes)
+            except BrokenPromise as error:
+                error.add_note(f"{original.kind}, {original.call}, on {system} with {room_bytes} bytes free")
+                raise
+        tally.update({"rounds": 1, "in which the call happened": int(has_happened)})
+    return tally
+
+
+def _scenario(round: Round, room_bytes: int) -> bool:
+    buffer, call = round.prepare_call()
+    filler = leave_room(round.directory, room_bytes)
+    attempt(call, errno.ENOSPC)
+    fill(filler)
+    rows, has_happened = promises.check_outcome(round)
+    os.truncate(filler, 0)
+    commit_journal(filler)
+    promises.check_going_on(round, buffer, rows)
+    return has_happened
