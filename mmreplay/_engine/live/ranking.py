@@ -47,8 +47,12 @@ class Ranking:
         self._heap: list[tuple[float, int, int]] = []  # Each item is (score, -first id, length).
 
     def admitted(self, scores: Array, lengths: Ids) -> Ids:
-        """Return the indices of the new offers to store. One of them may only become the cutoff."""
-        better = np.flatnonzero(scores > self.threshold)
+        """Return the indices of the new offers to store. One of them may only become the cutoff.
+
+        An episode that was collected before a `resize` may be too long to be held at all. As the cutoff it
+        would displace every worse offer, so it is refused.
+        """
+        better = np.flatnonzero((scores > self.threshold) & (lengths <= self.capacity))
         better = better[np.argsort(-scores[better], kind="stable")]
         return np.sort(better[np.cumsum(lengths[better]) - lengths[better] <= self.capacity])
 

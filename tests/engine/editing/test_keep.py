@@ -248,6 +248,17 @@ def test_resize_clear_and_purge_make_room(buffer):
     assert 25 < (memory.read()["number"] >= 5000).sum() < 80 and len(memory) < 130
 
 
+def test_an_episode_that_a_resize_has_made_too_long_displaces_nothing(buffer):
+    task = buffer.task("best", 10, keep=mr.Best())
+    task.extend(episode(0, reward=1))
+    for _ in range(6):
+        task.add(number=1, rewards=5.0, terminals=False)
+    task.resize(4)
+    task.end_episode()
+    task.extend(episode(2, reward=2))
+    assert held(task) == [0, 2]
+
+
 def test_best_scores_only_what_follows_a_jump(buffer):
     task = buffer.task("best", 10, keep=mr.Best())
     ids = task.extend(
