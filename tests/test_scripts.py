@@ -91,8 +91,26 @@ def test_no_fault_breaks_a_promise(name):
     ],
 )
 def test_the_campaign_can_fail(part, name):
-    half = "checkpoints" if part.startswith(("checkpoint", "rewind")) else "steps"
-    result = campaign(name, "--only", half, "--without", part, "--rounds", 300)
+    group = "checkpoints" if part.startswith(("checkpoint", "rewind")) else "steps"
+    assert_fails(campaign(name, "--only", group, "--without", part, "--rounds", 300))
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "call"),
+    [
+        ("rewrite-staging", "kills", "rewrite"),
+        ("rewrite-sync", "power", "rewrite"),
+        ("purge-sync", "power", "purge"),
+        ("purge-journal", "kills", "purge"),
+        ("erased-checksum", "damage", "purge"),
+        ("keep-cutoff", "kills", "reservoir"),
+    ],
+)
+def test_the_campaigns_on_editing_can_fail(part, name, call):
+    assert_fails(campaign(name, "--only", "editing", "--call", call, "--without", part, "--rounds", 300))
+
+
+def assert_fails(result):
     assert result.returncode == 1 and "A PROMISE IS BROKEN" in result.stdout, result.stdout + result.stderr
     # Any exception in a child counts as a broken promise, even a mistake in taking the part out.
     assert not re.search(r"^(Attribute|Name|Type)Error", result.stderr, re.MULTILINE), result.stderr

@@ -21,7 +21,7 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 
     def play(round: Round, chosen: int) -> bool:
         subprocess.run(["sync", "--file-system", round.directory], check=True)
-        with Child(_call, round, chosen) as child:
+        with Child(call_and_stop, round, chosen) as child:
             child.wait(or_stopped=True)
             cut = cut_power(image, round.directory, rng)
         with mounted(cut, directory / "after", "-o", "loop") as after:
@@ -31,7 +31,7 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
         return run_cases(directory, rounds, rng, play, live)
 
 
-def _call(round: Round, chosen: int) -> None:
+def call_and_stop(round: Round, chosen: int) -> None:
     _, call = round.prepare_call()
     system.arm(round.directory, system.STOP, chosen)
     call()

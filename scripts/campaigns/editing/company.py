@@ -14,18 +14,21 @@ from campaigns.workload import TASK
 
 
 @contextmanager
-def beside(round: Round, rng: random.Random, updates: bool = True) -> Iterator[Child | None]:
+def beside(round: Round, rng: random.Random, is_power_cut: bool = False) -> Iterator[Child | None]:
     """Run a reader, and in half the rounds a writer, which is yielded. Both must get on after the block.
 
     A writer recovers the task. So only without one do the later checks meet what the fault has left.
+    In some rounds the reader takes snapshots too. Before a power cut it does not, since that would commit,
+    and nobody updates, since the cut may tear an update.
     """
     ledger = round.ledger
     with ExitStack() as children:
         writer = None
         if rng.random() < 0.5:
-            writer = children.enter_context(Child(_write, round, random.Random(rng.random()), updates))
+            own = random.Random(rng.random())
+            writer = children.enter_context(Child(_write, round, own, not is_power_cut))
             _await(writer, lambda: ledger["has_writer"])
-        reader = children.enter_context(Child(_read, round))
+        reader = children.enter_context(Child(_read, round, rng.random() < 0.3 and not is_power_cut))
         _await(reader, lambda: ledger["passes"])
         yield writer
         ledger["is_over"] = True
@@ -42,12 +45,14 @@ def _await(child: Child, condition: Callable[[], object]) -> None:
         time.sleep(0.001)
 
 
-def _read(round: Round) -> None:
-    task, had_happened = mr.open(round.path, "r")[TASK], False
+def _read(round: Round, takes_snapshots: bool) -> None:
+    task, had_happened = (buffer := mr.open(round.path, "r"))[TASK], False
     while True:
         _, has_happened = promises.check_task(round, task)
         require(has_happened >= had_happened, "what a reader has seen done stays done")
         had_happened = has_happened
+        if takes_snapshots and round.ledger["call"] and not round.ledger["is_over"]:
+            promises.check_new_snapshot(round, buffer)
         round.ledger["passes"] += 1
 
 

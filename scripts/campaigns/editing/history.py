@@ -24,7 +24,7 @@ KEEPS = {"best": mr.Best("returns"), "reservoir": mr.Reservoir()}
 CAPACITY, KEPT_CAPACITY = 105, 24
 
 # The numbers of the episodes that are written before the round, by the call, beside it, and after it.
-OLD, OF_THE_CALL, BESIDE, LATER = range(24), range(30, 54), range(60, 68), range(70, 73)
+OLD, OF_THE_CALL, BESIDE, LATER = range(24), range(30, 54), range(60, 68), range(70, 76)
 PURGED_BEFORE, REWRITTEN_BEFORE = 13, 16
 DISCARDED = (6, 14, 19, 23)  # The writer beside the call evicts the first. The last is in the open chunks.
 REWRITTEN = (12, 16, 22)

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from campaigns import system
+from campaigns.checkpoints.power import call_and_stop
 from campaigns.editing import company, promises
 from campaigns.editing.cases import run_cases
 from campaigns.editing.history import Round
@@ -24,8 +24,10 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 
     def play(round: Round, chosen: int) -> bool:
         subprocess.run(["sync", "--file-system", round.directory], check=True)
-        # Nobody updates, since a power cut may tear an update.
-        with company.beside(round, rng, updates=False) as writer, Child(_call, round, chosen) as child:
+        with (
+            company.beside(round, rng, is_power_cut=True) as writer,
+            Child(call_and_stop, round, chosen) as child,
+        ):
             child.wait(or_stopped=True)
             if writer:
                 os.kill(writer.pid, signal.SIGSTOP)
@@ -41,10 +43,3 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 
     with mounted(image, directory / "live", "-o", _OPTIONS) as live:
         return run_cases(directory, rounds, rng, play, live)
-
-
-def _call(round: Round, chosen: int) -> None:
-    _, call = round.prepare_call()
-    system.arm(round.directory, system.STOP, chosen)
-    call()
-    os.kill(os.getpid(), signal.SIGSTOP)

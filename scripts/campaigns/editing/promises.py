@@ -71,12 +71,26 @@ def check_repair(round: Round, repaired: Path) -> None:
     shutil.rmtree(repaired)
 
 
-def check_task(round: Round, task: mr.Task, sure_stage: int = RETURNED) -> tuple[Rows, bool]:
+def check_new_snapshot(round: Round, buffer: mr.Buffer) -> None:
+    """One that is taken during the call shows one moment."""
+    before = round.ledger.copy()
+    before["updates"] = 0  # A reader's snapshot has only what is committed.
+    buffer.snapshot(place := round.directory / "new-snapshot")
+    with mr.open(place, "r") as copy:
+        _verify(copy)
+        check_task(round, copy[TASK], COMMITTED, before)
+    shutil.rmtree(place)
+
+
+def check_task(
+    round: Round, task: mr.Task, sure_stage: int = RETURNED, before: np.ndarray | None = None
+) -> tuple[Rows, bool]:
     """Return the steps, and whether the call has happened. Others may be writing.
 
-    The episodes that had reached `sure_stage` before must count, and those that have begun since may.
+    The episodes that had reached `sure_stage` must count, and those that have begun since may. `before` is
+    the ledger of that moment, if it is not now.
     """
-    before = round.ledger.copy()
+    before = round.ledger.copy() if before is None else before
     rows = round.read(task)
     for id, (episode, position, _) in rows.items():
         require(before["ids"][episode, position] in (0, id + 1), "an id keeps its step")
@@ -129,7 +143,7 @@ def _check_held(round: Round, rows: Rows, is_sure: np.ndarray) -> None:
     """The task holds the best of the sure offers, and of some beginning of each writer's other offers."""
     held = _whole_episodes(rows)
     choices = []
-    for episodes in (OLD, OF_THE_CALL, BESIDE):
+    for episodes in (OLD, OF_THE_CALL, BESIDE, LATER):
         begun = [each for each in episodes if round.ledger["stages"][each] >= BEGUN]
         choices.append([begun[:count] for count in range(is_sure[episodes].sum(), len(begun) + 1)])
     possible = [_best_of(round, itertools.chain(*offers)) for offers in itertools.product(*choices)]
@@ -165,12 +179,12 @@ def check_going_on(round: Round, buffer: mr.Buffer, rows: Rows) -> None:
             rows = {id: (*where[:2], 3) if where[0] == REWRITTEN[-1] else where for id, where in rows.items()}
         for episode in LATER:
             round.write(task, episode)
+        round.ledger["stages"][LATER] = COMMITTED  # No fault can take these.
         now = round.read(task)
         older = {id: where for id, where in now.items() if where[0] not in LATER}
         if round.has_keep:
             require(older.items() <= rows.items(), "nothing that was displaced comes back")
-            better = _best_of(round, _whole_episodes(rows) | _whole_episodes(now))
-            require(_whole_episodes(now) <= better, "later offers displace only worse ones")
+            _check_held(round, now, round.ledger["stages"] == COMMITTED)
         else:
             require(older == {id: rows[id] for id in rows if id >= task.start}, "the other steps stay")
             require(set(round.ids_of(LATER).tolist()) <= now.keys(), "the task takes more steps")
