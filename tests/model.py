@@ -47,12 +47,16 @@ class Model:
         self.capacity = capacity
         self.steps = []
         self.start = 0
+        self.erased = set()
         self.streams = []
         self.acknowledged = 0  # A consumer's stored offset.
 
     @property
     def stop(self):
         return len(self.steps)
+
+    def stored_ids(self):
+        return [id for id in range(self.start, self.stop) if id not in self.erased]
 
     def stream(self):
         self.streams.append(Stream())
@@ -81,18 +85,29 @@ class Model:
     def clear(self):
         self.start = self.stop
 
+    def purge(self):
+        """Return the ids that it erases."""
+        episodes = self.episodes_by_id()
+        ids = [id for id in self.stored_ids() if episodes[id].labels.get("discarded")]
+        self.erased.update(ids)
+        return ids
+
+    def is_purged(self, episode):
+        return next(id for id in episode.ids if id >= self.start) in self.erased
+
     def cut_streams(self):
         for stream in self.streams:
             stream.alive = False
 
     def can_resume(self, stream, with_open_episode):
         """Whether a writer can go on with a stream after a rewind. The stream's last step must be stored."""
-        is_stored = bool(stream.episodes) and stream.episodes[-1].ids[-1] >= self.start
+        is_stored = bool(stream.episodes) and stream.episodes[-1].ids[-1] in self.stored_ids()
         return is_stored and (with_open_episode or stream.open_episode is None)
 
     def whole_episodes(self):
         episodes = (episode for stream in self.streams for episode in stream.episodes)
-        return sorted(episode.ids for episode in episodes if episode.ended and episode.ids[0] >= self.start)
+        stored = set(self.stored_ids())
+        return sorted(episode.ids for episode in episodes if episode.ended and episode.ids[0] in stored)
 
     def episodes_by_id(self):
         return {id: episode for stream in self.streams for episode in stream.episodes for id in episode.ids}

@@ -12,7 +12,7 @@ from mmreplay._engine.durability import metadata_writer
 from mmreplay._util import runs
 from tests import test_machine
 from tests.helpers import assert_same
-from tests.sampling.expected import assert_rows_among, every_window, keys, views
+from tests.sampling.expected import views
 
 VALUES = {
     "good": [True, True, False],
@@ -55,7 +55,7 @@ class Machine(test_machine.Machine):
     def expected(self, name):
         """(the ids, those of them and their episodes' other steps)."""
         model, episodes = self.model, self.model.episodes_by_id()
-        ids = [id for id in range(model.start, model.stop) if not episodes[id].labels.get("discarded")]
+        ids = [id for id in model.stored_ids() if not episodes[id].labels.get("discarded")]
         if "odd" in name:
             wide, ids = ids, [id for id in ids if model.steps[id]["actions"] % 2]
         if name == "filtered odd":
@@ -84,10 +84,18 @@ class Machine(test_machine.Machine):
     def label(self, data, name):
         value = data.draw(st.sampled_from(VALUES[name]))
         ids = data.draw(st.lists(st.integers(max(self.model.start - 2, -1), self.model.stop - 1), max_size=3))
+        episodes = [self.model.episodes_by_id()[id] for id in ids if id >= self.model.start]
+        if (name, value) == ("discarded", False) and any(map(self.model.is_purged, episodes)):
+            with pytest.raises(mr.errors.IdError, match="cannot come back"):
+                self.buffers[1]["task"].label(ids, discarded=False)
+            return
         self.buffers[1]["task"].label(ids, **{name: value})
-        for id in ids:
-            if id >= self.model.start:
-                self.model.episodes_by_id()[id].labels[name] = value
+        for episode in episodes:
+            if not self.model.is_purged(episode):
+                episode.labels[name] = value
+
+    def may_discard(self, episode):
+        return True
 
     @rule(n=st.integers(0, 5), acknowledge=st.booleans())
     def take(self, n, acknowledge):
@@ -103,18 +111,7 @@ class Machine(test_machine.Machine):
     @rule(view=views, data=st.data())
     def view(self, view, data):
         source = self.selections[name := data.draw(st.sampled_from(sorted(self.selections)))]
-        everything, (ids, allowed) = every_window(self.model, view, self.rows), self.expected(name)
-        windows = [(key, [id - 1 for id in key if id]) for key in keys(everything)]
-        wanted = sorted(key for key, steps in windows if steps[0] in ids and set(steps) <= set(allowed))
-        assert sorted(keys(source.read(view=view))) == wanted
-        if not wanted:
-            with pytest.raises(mr.errors.EmptyError):
-                source.sample(3, view=view)
-            return
-        batch = source.sample(20, view=view)
-        assert set(keys(batch)) <= set(wanted)
-        assert_rows_among(batch, everything)
-        assert sorted(keys(source.sample(len(wanted), view=view, pick=mr.Shuffled()))) == wanted
+        self.check_windows(source, view, *self.expected(name))
 
     @rule(data=st.data())
     def prioritize(self, data):
@@ -132,6 +129,23 @@ class Machine(test_machine.Machine):
         copy.extend_from(self.reader)
         found = copy.split(0.5)[1].read(fields="actions")["actions"].tolist()
         assert found == [self.model.steps[id]["actions"] for id in self.expected("val")[0]]
+        self.buffers[0].drop("copy")
+
+    @precondition(lambda self: self.expected("odd")[0])
+    @rule()
+    def join_the_odd_steps(self):
+        """What is left of a whole episode becomes one episode. The runs of other episodes are copied too."""
+        copy, odd = self.buffers[0].task("copy", jumps="allow"), self.expected("odd")[0]
+        assert copy.extend_from(self.selections["odd"], join=True) == len(odd)
+        episodes, found = self.model.episodes_by_id(), copy.episodes()
+        joined = [left for ids in self.model.whole_episodes() if (left := [id for id in ids if id in odd])]
+        assert found["lengths"].tolist() == list(map(len, joined))
+        for first_id, ids in zip(found["first_ids"], joined, strict=True):
+            steps, wanted = copy.read(first_id + np.arange(len(ids))), self.rows(ids)
+            for name in ("obs", "actions", "rewards", "memory"):
+                assert_same(steps[name], wanted[name])
+        names = [episodes[ids[0]].labels.get("name", "") for ids in joined]
+        assert (found["name"].tolist() if "name" in found else [""] * len(names)) == names
         self.buffers[0].drop("copy")
 
     @rule()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule, run_state_machine_as_test
 
 import mmreplay as mr
-from tests import test_machine
+from tests import machine, test_machine
 from tests.integrations.devices import DEVICES, assert_draws_alike, assert_identical, tensors_of
 from tests.sampling.expected import views
 
@@ -38,7 +38,7 @@ def machine_for(base, device):
 
             assert_draws_alike(self.buffers[2], draw, self.reader, self.on_device[which])
 
-        @rule(ending=test_machine.endings)
+        @rule(ending=machine.endings)
         def add_tensors(self, ending):
             step = self.step(ending, self.streams[0])
             assert OnDevice(self.task, device).add(tensors_of(step, device)) == self.model.add(
@@ -47,9 +47,7 @@ def machine_for(base, device):
 
         @invariant()
         def the_mirror_holds_the_models_steps(self):
-            assert_identical(
-                self.on_device[0].read(), self.reader.read(range(self.model.start, self.model.stop))
-            )
+            assert_identical(self.on_device[0].read(), self.reader.read(self.model.stored_ids()))
 
     return Machine
 
