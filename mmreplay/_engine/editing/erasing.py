@@ -102,12 +102,14 @@ def mark_erased(
             edit_records.store_erased(root, new_record, erased, record.start)
         elif new_record != record:
             root.replace(new_record.documents(), urgent=True)
-        if (
-            retention is not None
-        ):  # Evicting the erased steps at its start lets the task drop their index too.
-            held.cursor.raise_floor((held.erased | new).next_other(record.start))
+        floor = (held.erased | new).next_other(record.start)
+    if retention is not None and floor > record.start:
+        # Evicting the erased steps at its start lets the task drop their index too. This is a change of its
+        # own: a reader that attached during the first may have the old record, and so lack the new cutoff.
+        with quiesce(root, log, commits=False) as (held, _):
+            held.cursor.raise_floor(floor)
             commit(root, [held])
-        return new
+    return new
 
 
 class ChunkEraser:

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ from hypothesis import strategies as st
 import mmreplay as mr
 import mmreplay.formats
 from mmreplay._api import offering
+from mmreplay._engine.editing import erasing
 from mmreplay._engine.live import ranking
+from mmreplay._engine.live.log import TaskLog
 from mmreplay.errors import AmbiguityError, ArgumentError, IdError, StorageError
 from tests.engine.editing import secrets
 from tests.engine.editing.secrets import LENGTH, episodes_in, traces
-from tests.helpers import FORK, assert_frequencies, die, finish, start
+from tests.helpers import FORK, PATIENCE_S, assert_frequencies, die, finish, start
 
 
 @pytest.fixture(autouse=True)
@@ -257,6 +260,26 @@ def test_an_episode_that_a_resize_has_made_too_long_displaces_nothing(buffer):
     task.end_episode()
     task.extend(episode(2, reward=2))
     assert held(task) == [0, 2]
+
+
+def test_a_reader_that_attaches_during_an_erasure_gets_no_displaced_episode(buffer, before):
+    """The last offer makes the oldest the cutoff. Without that one, the third would fit again."""
+    task, seen = buffer.task("best", 7, keep=mr.Best()), []
+    has_attached, may_go_on = threading.Event(), threading.Event()
+    for number, (length, reward) in enumerate([(4, 2), (1, 9), (2, 1)]):
+        task.extend(episode(number, length, reward))
+    with mr.open(buffer.path, "r") as reader:
+        thread = threading.Thread(target=lambda: seen.extend(reader["best"].read()["number"].tolist()))
+
+        def attach():
+            before(TaskLog, "undiscarded", lambda: (has_attached.set(), may_go_on.wait(PATIENCE_S)))
+            thread.start()
+            assert has_attached.wait(PATIENCE_S)
+
+        before(erasing.edit_records, "store_erased", attach)
+        before(erasing, "commit", lambda: (may_go_on.set(), thread.join()))  # The start has just moved.
+        task.extend(episode(3, length=3, reward=3))
+    assert seen == [1, 3, 3, 3] and task.start == 4
 
 
 def test_best_scores_only_what_follows_a_jump(buffer):
