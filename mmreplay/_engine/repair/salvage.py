@@ -19,7 +19,7 @@ import numpy as np
 from mmreplay._engine.live.buffer_directory import is_checkpoint, read_erased
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.metadata_reader import metadata_readers_of
-from mmreplay._engine.live.task_files import has_chunk, list_chunks
+from mmreplay._engine.live.task_files import list_chunks
 from mmreplay._engine.repair.verify import Damage
 from mmreplay._fields.mutable import MutableValues
 from mmreplay._fields.registry import KINDS
@@ -195,12 +195,13 @@ class DamagedBuffer:
         self, record: TaskRecord, array: ArraySpec, chunk: int, scaffold: str
     ) -> range | None:
         """Link a whole chunk and return None, or write a stand-in and return the ids of the rows it lacks."""
-        source = os.path.join(self.path, array.chunk_name(chunk))
-        target = os.path.join(scaffold, array.chunk_name(chunk))
+        name = array.chunk_name(chunk)
+        source, target = os.path.join(self.path, name), os.path.join(scaffold, name)
         if record.layout and record.layout.has_staged_chunks and os.path.isfile(source + STAGED_SUFFIX):
-            os.symlink(source + STAGED_SUFFIX, target + STAGED_SUFFIX)
+            # A rewrite has committed this file, so it stands for the chunk even if it is damaged.
+            name, source = name + STAGED_SUFFIX, source + STAGED_SUFFIX
         with suppress(StorageError):
-            if has_chunk(self._directory, array, chunk):
+            if self._directory.has(name, array.chunk_bytes, or_more=array.lanes > 0):
                 os.symlink(source, target)
                 return None
         content = b""

@@ -204,6 +204,26 @@ def test_a_kill_leaves_it_done_or_not_done_for_every_reader(
         assert episodes_in(buffer["robot"]) == sorted([*expected, 3]) and not list(path.rglob("*.new"))
 
 
+@pytest.mark.parametrize("name", ["plain", "mutable"])
+def test_repair_goes_on_past_a_staged_chunk_that_is_cut_short(path, tmp_path, tiny_chunks, name):
+    def work():
+        with mr.open(path) as buffer:
+            task = buffer.task("robot", 10_000, fields=secrets.fields())
+            ids = record(task, range(3))
+            edit_records.rename_staged_chunks = lambda *_: die()
+            turn_into(task, ids[1], 99)
+
+    finish(start(work), -9)
+    (file,) = path.glob(f"robot/{name}/*.new")
+    os.truncate(file, (2 * LENGTH + 1) * secrets.fields()[name].row_bytes)
+    assert {step for loss in mr.repair(path, tmp_path / "repaired") for step in loss.steps} == set(
+        range(15, 21)
+    )
+    with mr.open(tmp_path / "repaired") as repaired:
+        assert_recorded(batch := repaired["robot"].read(np.arange(15)))
+        assert batch["where"][LENGTH, 0] == 99 and repaired.verify() == []
+
+
 def test_a_failure_leaves_no_staged_file(buffer, task, monkeypatch):
     ids = record(task, range(3))
     write, countdown = ChunkEdit.write, iter(range(3))
