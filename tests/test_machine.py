@@ -143,8 +143,11 @@ class AgentsMachine(Machine):
 # Tiny chunks come with a tiny reach, so that frames do fall out of it.
 @pytest.mark.filterwarnings("ignore:.*is fully deduplicated for up to")
 @pytest.mark.parametrize(
-    "machine",
-    [Machine, *(pytest.param(each, marks=pytest.mark.slow) for each in (PackedMachine, AgentsMachine))],
+    ("machine", "examples"),
+    [
+        (Machine, 20),
+        *(pytest.param(each, 40, marks=pytest.mark.slow) for each in (Machine, PackedMachine, AgentsMachine)),
+    ],
 )
-def test_a_task_behaves_like_the_model(tiny_chunks, machine):
-    run_state_machine_as_test(machine, settings=settings(max_examples=35, stateful_step_count=40))
+def test_a_task_behaves_like_the_model(tiny_chunks, machine, examples):
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=40))
