@@ -28,7 +28,7 @@ def test_there_are_few_public_names():
     modules = {module.name for module in pkgutil.iter_modules(mr.__path__)}
     public = {name for name in {*dir(mr), *modules} if not name.startswith("_")}
     assert public == {*mr.__all__, *PACKAGES}
-    assert len(public) <= 24
+    assert len(public) <= 25
 
 
 def test_importing_it_loads_no_other_library_than_numpy():

@@ -22,6 +22,8 @@ class PackedSteps(NamedTuple):
         tuple[Array, ...]
     ]  # For each step, one row of each other field. It is empty if there is none.
 
+    has_beginning: bool = True  # It is false for an open episode whose first steps were dropped.
+
     def cut_to(self, length: int) -> None:
         del self.plain[length:], self.others[length:]
 

@@ -7,12 +7,13 @@ from mmreplay._api.base.editing import Purge
 from mmreplay._api.handles import TaskHandle
 from mmreplay._engine.copies.checkpoints import folder
 from mmreplay._engine.editing import erasing, traces
+from mmreplay._engine.editing.previews import has_unfinished_erasure
 from mmreplay._engine.editing.rewriting import rewrite_steps
 from mmreplay._engine.live.buffer_directory import BufferDirectory, is_disk_full
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path
-from mmreplay.errors import StorageError
+from mmreplay.errors import DamagedError, StorageError
 
 # A replaced chunk frees its space only once every process has unmapped it, which each does within a second.
 _UNMAPPING_S, _NAP_S = 3.0, 0.2
@@ -21,29 +22,38 @@ _UNMAPPING_S, _NAP_S = 3.0, 0.2
 def purge(task: TaskHandle, drop_checkpoints: bool, dry_run: bool) -> Purge:
     """Erase the task's discarded and displaced steps."""
 
-    def foresee(root: BufferDirectory, log: TaskLog) -> tuple[int, list[str]]:
+    def foresee(root: BufferDirectory, log: TaskLog) -> tuple[int, traces.Holders]:
         steps = erasing.find_doomed(log, with_discarded=True).steps
-        count = (steps | log.erased).count(*log.bounds()) - log.erased.count(*log.bounds())
-        return count, traces.checkpoints_holding(root, log.name, steps | log.erased_steps.listed)
+        count = (steps - log.erased).count(*log.bounds())
+        steps |= traces.evicted_steps_in_checkpoints(root, log, steps) | log.erased_steps.listed
+        return count, traces.checkpoints_holding(root, log, steps)
 
-    def find_holders(root: BufferDirectory, log: TaskLog) -> list[str]:
-        return traces.checkpoints_holding(root, log.name, log.erased_steps.listed)
+    def begin(root: BufferDirectory, log: TaskLog) -> tuple[int, bool]:
+        traces.remove_staged_files(root)
+        count = len(erasing.mark_erased(root, log, with_discarded=True))
+        return count, bool(count) or has_unfinished_erasure(log)
+
+    def find_holders(root: BufferDirectory, log: TaskLog) -> traces.Holders:
+        return traces.checkpoints_holding(root, log, log.erased_steps.listed)
+
+    def drop_holders() -> list[str]:
+        holders = task.change(find_holders, frees_space=True).certain if drop_checkpoints else []
+        folder.remove(task.buffer.store, lambda ids: (id for id in ids if id in holders))
+        return holders
 
     if dry_run:
-        count, holders = task.change(foresee)
+        count, (certain, unreadable) = task.change(foresee)
+        dropped, left = (certain, unreadable) if drop_checkpoints else ([], certain + unreadable)
     else:
-        task.change(lambda root, _: traces.remove_staged_files(root), frees_space=True)
-        count = len(task.change(erasing.mark_erased, True, frees_space=True))
-        holders = task.change(find_holders, frees_space=True)
-        if drop_checkpoints:  # This comes first, since a chunk that a checkpoint shares would free no space.
-            folder.remove(task.buffer.store, lambda ids: (id for id in ids if id in holders))
+        count, has_work = task.change(begin, frees_space=True)
+        dropped = drop_holders()  # This comes first, since a chunk that a checkpoint shares frees no space.
         finish_erasure(task)
+        if has_work:
+            task.change(lambda root, _: folder.outdate_staged(root))
+        dropped += drop_holders()  # One that was being taken may have appeared meanwhile.
         task.change(traces.trim_checkpoints)
-        if not drop_checkpoints:  # One that was being taken may have appeared meanwhile.
-            holders = task.change(find_holders)
-    return (
-        Purge(count, dropped_checkpoints=tuple(holders)) if drop_checkpoints else Purge(count, tuple(holders))
-    )
+        left = [id for ids in task.change(find_holders) for id in ids]
+    return Purge(count, tuple(sorted(left)), tuple(dropped))
 
 
 def erase_displaced(task: TaskHandle, seen: TaskLog) -> None:
@@ -74,6 +84,8 @@ def finish_erasure(task: TaskHandle, patience_s: float = _UNMAPPING_S) -> None:
             if not task.change(eraser.advance, frees_space=True):
                 return
             deadline = time.monotonic() + patience_s
+        except DamagedError:
+            raise
         except StorageError as error:
             if not is_disk_full(error) or time.monotonic() >= deadline:
                 error.add_note(

@@ -89,7 +89,7 @@ class _EpisodeTransfer:
         if log.has_windows:
             with self._naming(episode):
                 scoring.require_room(episode.length)
-            scores, lengths = np.array([scoring.of_episode(lambda: values)]), np.array([episode.length])
+            scores, lengths = np.array([scoring.of_offer(lambda: values)]), np.array([episode.length])
         else:
             scores, lengths = scoring.of_steps(values, episode.length), np.ones(episode.length, np.int64)
 

@@ -5,10 +5,9 @@ appended in one piece. `_engine/live/ranking.py` says which of the stored offers
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from mmreplay._schema.keep import Best
 from mmreplay._schema.scores import Scorer, random_score, random_scores, scorer_for
 from mmreplay._util.arrays import Array, Ids, Mask
 from mmreplay._util.retries import StaleRead, attempts
-from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.errors import ArgumentError, ClosedError, StorageError, UnknownTaskError
 
 # Displaced steps are erased once they are half as many as the capacity, and take at least this much.
 _LEAST_ERASED_BYTES = 1 << 20
@@ -58,12 +57,19 @@ class OfferSink:
             if now.timeline != log.timeline:
                 return first_ids  # The offers belong to what a rewind has taken back.
             try:
-                chosen = self._ranked(now, lambda ranking: ranking.admitted(scores, lengths))
+                with self._ranking(now) as ranking:
+                    chosen, has_displaced = ranking.admitted(scores, lengths), ranking.displaced_steps > 0
             except StaleRead:
                 continue
             if not len(chosen):
                 return first_ids
-            first = self._append(now, partial(append, now, chosen))
+            try:
+                first = retry_if_disk_full(self._task, partial(append, now, chosen))
+            except StorageError as error:
+                if not (is_disk_full(error) and has_displaced):
+                    raise
+                erase_displaced(self._task, now)
+                continue
             if first >= 0:
                 first_ids[chosen] = first + np.cumsum(lengths[chosen]) - lengths[chosen]
                 return self._settle(log, scores, first_ids)
@@ -71,41 +77,34 @@ class OfferSink:
             f"other handles keep changing task {log.name!r} under this write; nothing was stored"
         )
 
-    def _append(self, log: TaskLog, append: Callable[[], int]) -> int:
-        """Return `append()`. If the disk is full and there are displaced steps, erase those and return -1."""
-        try:
-            return retry_if_disk_full(self._task, append)
-        except StorageError as error:
-            if not (
-                is_disk_full(error) and self._task.run_read(self._ranked, lambda each: each.displaced_steps)
-            ):
-                raise
-        erase_displaced(self._task, log)
-        return -1
-
     def _settle(self, log: TaskLog, scores: Array, first_ids: Ids) -> Ids:
-        """Return the ids with -1 for the offers that are displaced already, and erase such if it is time."""
+        """Return the ids with -1 for the offers that are displaced already, and erase such if it is time.
 
-        def look(now: TaskLog) -> tuple[TaskLog, Mask, bool]:
-            def judge(ranking: Ranking) -> tuple[TaskLog, Mask, bool]:
-                least = max(ranking.capacity // 2, _LEAST_ERASED_BYTES // now.known_layout.row_bytes, 1)
-                is_held = ranking.beat_cutoff(scores, first_ids) & ~now.erased.contains(first_ids)
-                return now, is_held, ranking.displaced_steps >= least
+        The offers are stored, so this must not fail. The buffer's next call raises the error instead.
+        """
 
+        def rank(now: TaskLog) -> tuple[TaskLog, Mask, bool]:
             if now.timeline != log.timeline:
                 return now, np.zeros(len(scores), bool), False
-            result: tuple[TaskLog, Mask, bool] = self._ranked(now, judge)
-            return result
+            with self._ranking(now) as ranking:
+                is_held = ranking.beat_cutoff(scores, first_ids) & ~now.erased.contains(first_ids)
+                return now, is_held, _is_time_to_erase(now, ranking)
 
-        now, is_held, is_due = self._task.run_read(look)
-        if is_due:
-            # The offers are stored, so this call must not fail. The next erasure finishes this one.
-            with suppress(StorageError):
+        try:
+            now, is_held, is_due = self._task.run_read(rank)
+            first_ids = np.where(is_held, first_ids, -1)
+            if is_due:
                 erase_displaced(self._task, now)
-        return np.where(is_held, first_ids, -1)
+        except StorageError as error:
+            if not is_disk_full(error):  # The next erasure finishes this one.
+                self._task.buffer.store.raise_later(error, "the work after an earlier write")
+        except (ClosedError, UnknownTaskError):
+            pass
+        return first_ids
 
-    def _ranked(self, log: TaskLog, function: Callable[[Ranking], Any]) -> Any:
-        """Return `function(ranking)` for the log's present steps."""
+    @contextmanager
+    def _ranking(self, log: TaskLog) -> Iterator[Ranking]:
+        """Yield the ranking of the log's present steps."""
         start, stop = log.bounds()
         try:
             known_log, ranking = self._idle.pop()
@@ -114,9 +113,18 @@ class OfferSink:
         if known_log is not log or ranking.start != start:
             ranking = Ranking(retention_of(log), start)
         ranking.catch_up(log, stop)
-        result = function(ranking)
+        yield ranking
         self._idle[:], self._bar = [(log, ranking)], (log, start, ranking.threshold)
-        return result
+
+
+def _is_time_to_erase(log: TaskLog, ranking: Ranking) -> bool:
+    if ranking.displaced_steps < max(ranking.capacity // 2, 1):
+        return False
+    values = log.values
+    longest = values.max_value_bytes(
+        values.variable_length, max(ranking.stop - 64, ranking.start), ranking.stop
+    )
+    return ranking.displaced_steps * (log.known_layout.row_bytes + longest) >= _LEAST_ERASED_BYTES
 
 
 def retention_of(log: TaskLog) -> Retention:
@@ -133,9 +141,7 @@ class Scoring:
         keep = self.retention.keep
         self._scorer: Scorer | None = scorer_for(keep, log.roles) if isinstance(keep, Best) else None
         self.is_random = self._scorer is None
-        self.cuts_at_jumps = cuts == CutAtJumps.ALWAYS or (
-            cuts == CutAtJumps.AS_THE_TASK and bool(log.roles.cutting_successions())
-        )
+        self.cuts_at_jumps = cuts.applies_to(log.roles)
 
     def of_steps(self, values: Values, count: int) -> Array:
         """Return the score of each of these steps."""
@@ -144,8 +150,8 @@ class Scoring:
             return random_scores(self.retention.salt, first, count)
         return comparable(self._scorer(values))
 
-    def of_episode(self, values: Callable[[], Values]) -> float:
-        """Return the score of one episode. `values` is called only if the score depends on them."""
+    def of_offer(self, values: Callable[[], Values]) -> float:
+        """Return the score of one episode or step. `values` is called only if the score depends on them."""
         number = self.log.cursor.number_offers(1)
         if self._scorer is None:
             return random_score(self.retention.salt, number)

@@ -20,7 +20,7 @@ from mmreplay._api.offer_writer import OfferWriter
 from mmreplay._engine.durability import task_changes
 from mmreplay._engine.live.buffer_directory import is_disk_full
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.writes import WriterStreams, require_issued
+from mmreplay._engine.live.writes import WriterStreams, require_issued, resume_streams
 from mmreplay._format.links import MAX_EPISODE_STEPS, MAX_ID
 from mmreplay._schema import conversion
 from mmreplay._schema.jumps import CutAtJumps, CutPolicy, KeyChangeDetector, require_successions
@@ -68,11 +68,7 @@ class StreamAppender:
                 raise ArgumentError(
                     f"task {log.name!r} has a `keep`, and stores no open episode to go on with"
                 )
-            wanted = log.without_erased(ids)
-            is_stored = wanted >= log.bounds()[0]
-            fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, wanted, is_stored)
-            # This is the index of the first step that cannot be continued, or -1 if all can.
-            refused = log.appender.resume(self.tails, wanted, fingerprints) if log.appender else -1
+            refused = resume_streams(log, self.tails, ids)
             if refused >= 0:
                 raise ArgumentError(
                     f"step {ids[refused]} of task {log.name!r} has a successor or a writer already; restore "
@@ -101,14 +97,14 @@ class StreamAppender:
 
         def resume(log: TaskLog) -> None:
             start, stop = log.bounds()
-            is_stored = (ids >= start) & (ids < stop) & ~log.erased.contains(ids)
+            is_stored = (ids >= start) & (ids < stop)
             if log.appender is None or len(ids) != self._streams.count or not is_stored.any():
                 return
-            if not (is_restored or self._notices_jumps(log)):
-                is_stored[is_stored] = log.ends_episode(ids[is_stored])
+            if not is_restored:
+                would_notice = self._notices_jumps(log) & ~log.erased.contains(ids[is_stored])
+                is_stored[is_stored] = would_notice | log.ends_episode(ids[is_stored])
             wanted = np.where(is_stored, ids, -1)
-            fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, wanted, is_stored)
-            while (refused := log.appender.resume(self.tails, wanted, fingerprints)) >= 0:
+            while (refused := resume_streams(log, self.tails, wanted)) >= 0:
                 wanted[refused] = -1
 
         with suppress(UnknownTaskError):
@@ -116,10 +112,7 @@ class StreamAppender:
 
     def _notices_jumps(self, log: TaskLog) -> bool:
         """Return whether a resumed episode would be cut if the next `obs` were not the last `next_obs`."""
-        cuts = self._cuts == CutAtJumps.ALWAYS or (
-            self._cuts == CutAtJumps.AS_THE_TASK and bool(log.roles.cutting_successions())
-        )
-        return cuts and log.jump_detector.can_check_resumed
+        return self._cuts.applies_to(log.roles) and log.jump_detector.can_check_resumed
 
     def add_one(self, values: dict[str, Any], may_hold_tensors: bool = True) -> int:
         """Store one step of the only stream, and return its id.

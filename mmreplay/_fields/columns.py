@@ -65,6 +65,18 @@ class ColumnSet:
             ids[self.erased.mask(start, stop)] = -1
         return ids
 
+    def read(self, array: ArraySpec, start: int, stop: int, out: Array) -> None:
+        """Fill `out` with a run of rows. A frozen cursor reads through maps, which must not touch holes.
+
+        On tmpfs that would fill them, and kill the process if there is no room.
+        """
+        if self.cursor.frozen and self.erased.count(start, stop):
+            core.Gatherer(self.cursor, (("rows",),), (self[array],)).gather(
+                self.readable_ids(start, stop), [out]
+            )
+        else:
+            self[array].read(start, stop, out)
+
     def take(self, array: ArraySpec, ids: Ids) -> Array:
         """Return stored steps' rows of an array. For packs, those are the rows of their indexes."""
         gatherer = core.Gatherer(self.cursor, (("rows",),), (self[array],))

@@ -45,8 +45,8 @@ class MutableValues:
         """Read a run of rows from some of the layout's `mutable_arrays`, each into its array in `outs`."""
         columns = tuple(self._columns[array] for array in outs)
         began = self.journal.sequence()
-        for column, out in zip(columns, outs.values(), strict=True):
-            column.read(start, stop, out)
+        for array, out in outs.items():
+            self._columns.read(array, start, stop, out)
         # If an update has come in between, this copies its steps again.
         self.journal.mend(began, columns, np.arange(start, stop), list(outs.values()))
 

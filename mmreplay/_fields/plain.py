@@ -40,4 +40,4 @@ class PlainField(FieldKind):
         return {sharers[0].array: NewRows(ids, values[sharers[0].path])}
 
     def read(self, columns: ColumnSet, start: int, stop: int, out: Array) -> None:
-        columns[self.array].read(start, stop, out)
+        columns.read(self.array, start, stop, out)

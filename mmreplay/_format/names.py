@@ -13,6 +13,7 @@ SPARE_RECORD = f"{INDEX}/links/record.json"  # It lies inside an array, where Za
 CHECKPOINTS = ".checkpoints"  # The directory of a buffer's checkpoints.
 CHECKPOINT = ".checkpoint"  # The directory in a checkpoint for what is not part of the buffer.
 TIMELINE = f"{RUNTIME}/timeline"  # The file that counts the rewinds, for the processes that live through one.
+PURGED = f"{RUNTIME}/purged"  # Each purge changes this file, for the checkpoints that are being taken.
 
 STAGED_SUFFIX = ".new"  # This ends the name of a chunk's new file, until a rewrite has renamed that.
 

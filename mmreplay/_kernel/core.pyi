@@ -73,6 +73,7 @@ class Cursor:
     """A map of a task's live cursor: its stored range, locks and counters. See storage/cursor.pxi."""
 
     is_final: bool
+    frozen: bool
     known_revision: int
     no_discards_at: int
     locks: Final[LockFile]
@@ -296,7 +297,13 @@ class Appender:
         fingerprints: _Uint32s | None = None,
     ) -> int: ...
     def end(self, streams: Streams, where: NDArray[np.uint8] | None, abandon: bool) -> bool: ...
-    def resume(self, streams: Streams, ids: _Ids, fingerprints: _Uint32s | None = None) -> int: ...
+    def resume(
+        self,
+        streams: Streams,
+        ids: _Ids,
+        fingerprints: _Uint32s | None = None,
+        is_erased: NDArray[np.uint8] | None = None,
+    ) -> int: ...
 
 class Links:
     """Walks along streams and episodes in a task's index. See sampling/links.pxi."""

@@ -257,6 +257,23 @@ def _unpad(name: str, padded: Any, lengths: Any) -> Any:
     return unpadded.reshape(lengths.shape)[()]
 
 
+def conform_each_or_all(
+    values: Mapping[Path, Any], leading: Leading, fields: Mapping[Path, Field], task_name: str
+) -> dict[Path, Array]:
+    """Convert only the given fields. Each may have a value for each step, or a single row for all."""
+    rows: dict[Path, Array] = {}
+    for path, value in values.items():
+        named = {path: fields[path]} if path in fields else fields  # `conform` refuses an unknown field.
+        try:
+            rows |= conform({path: value}, leading, named, task_name)
+        except ArgumentError as error:
+            try:
+                rows |= conform({path: value}, (), named, task_name)
+            except ArgumentError:
+                raise error from None
+    return rows
+
+
 def conform_priorities(ids: Any, priorities: Any) -> tuple[Ids, Array]:
     """Return new arrays of ids and of float64 priorities, in one shape.
 

@@ -21,7 +21,8 @@ class _Named(Protocol):
     """What this file needs of a `Field`."""
 
     @property
-    def names(self) -> Names | None: ...
+    def names(self) -> Names | None:
+        """The names of its elements, if it has any."""
 
 
 def checked_names(names: Any, shape: tuple[int | None, ...]) -> Names:

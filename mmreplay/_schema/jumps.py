@@ -24,6 +24,12 @@ class CutAtJumps(IntEnum):
     ALWAYS = 1
     NEVER = 2
 
+    def applies_to(self, roles: Roles) -> bool:
+        """Return whether such a writer cuts the episodes of a task with these roles."""
+        return self == CutAtJumps.ALWAYS or (
+            self == CutAtJumps.AS_THE_TASK and bool(roles.cutting_successions())
+        )
+
 
 class CutPolicy(NamedTuple):
     """Where a writer cuts its episodes."""

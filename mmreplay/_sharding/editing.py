@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 from mmreplay._api.base.editing import Purge
-from mmreplay._schema.conversion import conform, mark_pre_encoded, unpad_ragged
+from mmreplay._schema.conversion import conform_each_or_all, mark_pre_encoded, unpad_ragged
 from mmreplay._sharding.checkpoints.jobs import run_jobs
 from mmreplay._sharding.checkpoints.rounds import CheckpointRounds
 from mmreplay._sharding.parts import TaskParts
-from mmreplay._util.arrays import Array, Ids
+from mmreplay._util.arrays import Ids
 from mmreplay._util.trees import Path
-from mmreplay.errors import ArgumentError
 
 
 def purge(parts: TaskParts, drop_checkpoints: bool, dry_run: bool) -> Purge:
@@ -46,7 +45,8 @@ def rewrite(parts: TaskParts, ids: Ids, leaves: Mapping[Path, Any]) -> int:
     """Have every shard check its share of the call, and then carry it out. Return how many steps changed."""
     cluster, began_in = parts.cluster, parts.cluster.timeline
     parts.infos()  # This raises an error if the task was dropped.
-    rows = _converted(parts, ids.shape, leaves)
+    fields = parts.fields()
+    rows = conform_each_or_all(unpad_ragged(leaves, fields), ids.shape, fields, parts.name)
     shares = {}
     for shard, (indices, local_ids) in cluster.ids_by_shard(ids.ravel()).items():
         own = {path: array if len(array) == 1 else array[indices] for path, array in rows.items()}
@@ -64,19 +64,3 @@ def rewrite(parts: TaskParts, ids: Ids, leaves: Mapping[Path, Any]) -> int:
         return sum(counts.values())
 
     return cluster.in_one_timeline(send)
-
-
-def _converted(parts: TaskParts, shape: tuple[int, ...], leaves: Mapping[Path, Any]) -> dict[Path, Array]:
-    """Return each field's values with a row for each id, or with a single row for all."""
-    fields = parts.fields()
-    rows: dict[Path, Array] = {}
-    for path, value in unpad_ragged(leaves, fields).items():
-        named = {path: fields[path]} if path in fields else fields  # `conform` refuses an unknown field.
-        try:
-            rows |= conform({path: value}, shape, named, parts.name)
-        except ArgumentError as error:
-            try:
-                rows |= conform({path: value}, (), named, parts.name)
-            except ArgumentError:
-                raise error from None
-    return rows

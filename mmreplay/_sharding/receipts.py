@@ -121,9 +121,10 @@ def _find_stored(log: TaskLog, write: ShardWrite) -> int | None:
 def _verified_ids(log: TaskLog, write: ShardWrite, ids: Ids) -> Ids:
     """Return `ids`, with -1 in place of each that is not a stored step of this write's writer.
 
-    A step may have been evicted or erased. After a power cut it may also be lost, and its id given to another
-    writer's step.
+    A step may have been evicted. After a power cut it may also be lost, and its id given to another writer's
+    step. An erased step has no receipt any more, and is taken to be this writer's.
     """
     start, stop = log.bounds()
-    ids = log.without_erased(np.where((ids >= start) & (ids < stop), ids, -1))
-    return np.where(log.take(RECEIPT, ids) >> SERIAL_BITS == write.receipt >> SERIAL_BITS, ids, -1)
+    ids = np.where((ids >= start) & (ids < stop), ids, -1)
+    is_own = log.take(RECEIPT, log.without_erased(ids)) >> SERIAL_BITS == write.receipt >> SERIAL_BITS
+    return np.where(is_own | log.erased.contains(ids), ids, -1)

@@ -14,7 +14,7 @@ from mmreplay._api.internal import declare_fields, episode_first_ids, random_of
 from mmreplay._api.selection import handle_of
 from mmreplay._conditions.criteria import Criterion, SplitSide
 from mmreplay._engine.durability import task_changes
-from mmreplay._engine.editing.previews import check_rewrite
+from mmreplay._engine.editing.corrections import check_rewrite
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._engine.live.named_steps import stored_checksums
 from mmreplay._engine.live.selector import Selector

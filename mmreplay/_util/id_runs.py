@@ -38,6 +38,10 @@ class IdRuns:
     def __or__(self, other: "IdRuns") -> "IdRuns":
         return IdRuns.union([self, other])
 
+    def __sub__(self, other: "IdRuns") -> "IdRuns":
+        stop = int(self._stops_before[-1]) + 1
+        return (self.gaps(0, stop) | other).gaps(0, stop)
+
     def __len__(self) -> int:
         return int(self._before[-1])
 
@@ -62,6 +66,11 @@ class IdRuns:
         """Return all members, in ascending order."""
         offsets: Ids = np.repeat(self._starts - self._before[:-1], self._stops - self._starts)
         return offsets + np.arange(len(self))
+
+    def at(self, ranks: Ids) -> Ids:
+        """Number the members from 0 on, and return those that have these ranks."""
+        runs = self._before.searchsorted(ranks, "right") - 1
+        return np.asarray(self._starts[runs] + ranks - self._before[runs])
 
     def count(self, start: int, stop: int) -> int:
         """Count the members from `start` to before `stop`."""

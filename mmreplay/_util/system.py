@@ -12,6 +12,7 @@ import fcntl
 import os
 import shutil
 import sys
+import threading
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -200,6 +201,15 @@ def _count_fork() -> None:
 
 
 on_fork(after_in_child=_count_fork)
+
+
+LocksByProcess = dict[int, "threading.RLock"]
+
+
+def own_lock(locks: LocksByProcess) -> "threading.RLock":
+    """Return this process's lock. A forked child gets a new one, since its parent's may have been held."""
+    key = lineage()
+    return locks.get(key) or locks.setdefault(key, threading.RLock())
 
 
 def lineage() -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mmreplay as mr
-from mmreplay._engine.durability import task_changes as changes
+from mmreplay._engine.durability import task_creation as changes
 
 BYTE = mr.Field((), "uint8")
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mmreplay as mr
-from mmreplay._engine.live import log as log_module
+from mmreplay._engine.live import appender_setup
 from mmreplay._schema import flags
 from mmreplay._util.trees import nest
 from mmreplay.errors import AmbiguityError, ArgumentError
@@ -146,7 +146,7 @@ def test_a_flag_cannot_be_updated(buffer):
 
 def test_steps_whose_flags_ended_nothing_are_refused_and_repaired(buffer, path, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(log_module, "pair_flags", lambda paths, ends: [])  # As release 1 appended them.
+        patch.setattr(appender_setup, "pair_flags", lambda paths, ends: [])  # As release 1 appended them.
         task = two_agents(buffer.task("a"))
     with pytest.raises(AmbiguityError, match=r"every agent is done in step 3.*mmreplay repair.*--task a"):
         task.sample(4, view=mr.NStep(2, 1))

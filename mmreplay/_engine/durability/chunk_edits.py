@@ -22,7 +22,7 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.names import RUNTIME
 from mmreplay._kernel import core
 from mmreplay._util import system
-from mmreplay._util.arrays import Array, true_runs
+from mmreplay._util.arrays import Array, blocks, true_runs
 from mmreplay._util.id_runs import IdRuns
 from mmreplay.errors import DamagedError, StorageError
 
@@ -73,6 +73,7 @@ class ChunkEdit:
         root.directory.write([target], [b""])
         with _open(self._directory, self.name, "rb") as old, _open(root.directory, target, "r+b") as file:
             kept, index = self._kept_bytes(old, new)
+            size_bytes = os.fstat(old.fileno()).st_size
             for offset, window, pages in _windows(old, kept):
                 for start, stop in pages:
                     file.seek(offset + start)
@@ -81,6 +82,10 @@ class ChunkEdit:
                 self._write_rows(file, new)
             else:
                 self._write_pack(file, index, int(kept.runs.max(initial=self._array.chunk_bytes)), new)
+            if size_bytes < self._array.chunk_bytes:  # The chunk is damaged, and must not seem whole.
+                file.truncate(size_bytes)
+        if self._array in (self._log.known_layout.amends, self._log.known_layout.mutable_checksums):
+            root.directory.allocate(target, size_bytes)  # Scans read all of these rows through maps.
         root.directory.set_times([target], [root.next_mtime_ns(self.name)])
 
     def _write_rows(self, file: BinaryIO, new: NewRows | None) -> None:
@@ -109,9 +114,11 @@ class ChunkEdit:
 
     def _kept_bytes(self, file: BinaryIO, new: NewRows | None = None) -> tuple[IdRuns, Array | None]:
         """Return the bytes of the old file that stay, and for a pack its index with only those entries."""
-        array = self._array
+        array, size_bytes = self._array, os.fstat(file.fileno()).st_size
         if not array.lanes:
-            return IdRuns((self._live.runs - self._first_id) * array.field.row_bytes), None
+            return IdRuns((self._live.runs - self._first_id) * array.field.row_bytes).within(
+                0, size_bytes
+            ), None
         content = os.pread(file.fileno(), array.chunk_bytes, 0).ljust(array.chunk_bytes, b"\xff")
         index = np.frombuffer(bytearray(content), np.int64).reshape(-1, 2)
         first_entry = self._first_id * array.lanes
@@ -122,7 +129,7 @@ class ChunkEdit:
             is_kept[new.numbers - first_entry] = False
         index[~is_kept] = _ABSENT
         extents = IdRuns(np.cumsum(index[index[:, 0] >= 0], axis=1))
-        return extents.within(array.chunk_bytes, os.fstat(file.fileno()).st_size), index
+        return extents.within(array.chunk_bytes, max(size_bytes, array.chunk_bytes)), index
 
     def _entries_in_use(self) -> Array:
         """Return the references of the steps that are not erased, as far as they can lead into this pack."""
@@ -170,8 +177,9 @@ def chunks_to_erase(log: TaskLog, array: ArraySpec, steps: IdRuns) -> list[int]:
 def zero_priorities(log: TaskLog, steps: IdRuns) -> None:
     """Give erased steps the priority zero, so that no draw proposes them. No copy shares these chunks."""
     if log.layout is not None and log.layout.priorities is not None:
-        for block in log.blocks(*log.bounds(), step_bytes=16):
-            ids = steps.within(*block).members()
+        steps = steps.within(*log.bounds())
+        for block in blocks(0, len(steps), row_bytes=16):
+            ids = steps.at(np.arange(*block))
             core.scatter_index_rows(
                 log.columns[log.layout.priorities], ids, np.full(len(ids), -0.0, np.float32)
             )
@@ -213,8 +221,6 @@ def _windows(
         window = np.frombuffer(os.pread(file.fileno(), _WINDOW_BYTES, offset), np.uint8)
         is_wanted = wanted.mask(offset, offset + _WINDOW_BYTES)
         pages = true_runs(np.asarray(is_wanted.reshape(-1, _PAGE_BYTES).any(axis=1)), 0)
-        if is_wanted[len(window) :].any():
-            raise DamagedError(f"{file.name} has the wrong size; `mmreplay verify` lists all damage")
         if not is_wanted.all():
             window = window * is_wanted[: len(window)]
         yield offset, window, [(start * _PAGE_BYTES, stop * _PAGE_BYTES) for start, stop in pages]

@@ -35,10 +35,14 @@ def store_erased(root: BufferDirectory, record: TaskRecord, steps: ErasedSteps, 
 def store_edited(root: BufferDirectory, record: TaskRecord) -> TaskRecord:
     """Store and return a record after which chunks are replaced."""
     root.upgrade_format_for(record)
+    _store_for_all_readers(root, record)
+    return record
+
+
+def _store_for_all_readers(root: BufferDirectory, record: TaskRecord) -> None:
     # A reader that does not trust the live cursor sees no revision. It watches this file instead.
     root.replace({TIMELINE: str(read_timeline(root.directory)).encode()}, urgent=True)
     root.replace(record.documents(), urgent=True)
-    return record
 
 
 def staged_chunks(root: BufferDirectory, log: TaskLog) -> list[str]:
@@ -64,4 +68,4 @@ def rename_staged_chunks(root: BufferDirectory, log: TaskLog) -> None:
         root.directory.sync([array.directory for array in log.arrays])
         record = root.record(log.name, log.id)
         layout = replace(log.known_layout, has_staged_chunks=False)
-        root.replace(record.with_layout(layout).documents(), urgent=True)
+        _store_for_all_readers(root, record.with_layout(layout))

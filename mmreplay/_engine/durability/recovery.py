@@ -17,17 +17,19 @@ from mmreplay._engine.durability.commit import commit_recovered
 from mmreplay._engine.durability.edit_records import store_erased
 from mmreplay._engine.durability.metadata_writer import recover_metadata
 from mmreplay._engine.live import task_files
-from mmreplay._engine.live.buffer_directory import BufferDirectory, read_erased
+from mmreplay._engine.live.buffer_directory import LONGEST_LEAD_S, SECOND_NS, BufferDirectory, read_erased
 from mmreplay._engine.live.log import TaskLog, private_log
 from mmreplay._engine.live.task_files import copy_up, has_chunk
 from mmreplay._format.documents import MALFORMED, MAX_DOCUMENT_BYTES
 from mmreplay._format.erasure import ErasedSteps
+from mmreplay._format.features import REPLACING_CHUNKS
 from mmreplay._format.links import MAX_ID, forward_words_to
-from mmreplay._format.names import RUNTIME, cursor_name
+from mmreplay._format.names import RUNTIME, ZARR_JSON, cursor_name, escape
 from mmreplay._format.record import SPLICING_ATTR, UNBOUNDED, TaskRecord
 from mmreplay._kernel import core
 from mmreplay._util import system
 from mmreplay._util.arrays import blocks
+from mmreplay._util.id_runs import IdRuns
 from mmreplay.errors import DamagedError, StorageWarning
 
 
@@ -166,11 +168,42 @@ def _trusted_range_of_copy(
                 start = max(start, run_start * array.chunk_rows + array.rows_kept_behind)
             elif (run_start - 1) * array.chunk_rows < record.stop:
                 raise root.directory.failure(ENOENT, array.chunk_name(run_start - 1))
-    for first, last in log.blocks(max(start, min(doubtful_from, record.synced)), trusted):
+    doubtful_from = max(start, min(doubtful_from, record.synced))
+    _require_no_edit_since(root, log, record, start, min(doubtful_from, trusted))
+    for first, last in log.blocks(doubtful_from, trusted):
         intact = log.check(first, last)
         if not intact.all():
             return start, first + int(intact.argmin())
     return start, max(start, trusted)
+
+
+def _require_no_edit_since(
+    root: BufferDirectory, log: TaskLog, record: TaskRecord, start: int, stop: int
+) -> None:
+    """Raise an error if a copy has some of these steps' files from before an edit, and some from after it.
+
+    If the record is from before the task's first edit, the files from after it are newer than the record.
+    """
+    doubtful = IdRuns([(start, stop)])
+    if record.features.isdisjoint(REPLACING_CHUNKS):
+        with root.system_calls():
+            record_ns = system.stat_in(root.directory, f"{escape(record.name)}/{ZARR_JSON}").st_mtime_ns
+            record_ns -= (LONGEST_LEAD_S + 1) * SECOND_NS  # It may be dated ahead of the clock.
+            newer = [
+                (chunk * array.chunk_rows, (chunk + 1) * array.chunk_rows)
+                for array in log.known_layout.erasable_arrays
+                for chunk in (array.chunks(start, stop) if start < stop and not array.mutable else ())
+                if system.stat_in(root.directory, array.chunk_name(chunk)).st_mtime_ns >= record_ns
+            ]
+        doubtful = IdRuns(newer).within(start, stop)
+    for run in doubtful.runs.tolist():
+        for first, last in log.blocks(*run):
+            if not (intact := log.check(first, last)).all():
+                raise DamagedError(
+                    f"step {first + intact.argmin()} of task {record.name!r} in {root.path} does not match "
+                    "its checksum. The buffer was copied while in use, perhaps during a purge or a rewrite; "
+                    "take a snapshot instead, or run `mmreplay repair`"
+                )
 
 
 def _intact_stop(root: BufferDirectory, log: TaskLog, start: int, trusted: int, limit: int) -> int:

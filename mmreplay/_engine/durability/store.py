@@ -123,6 +123,14 @@ class BufferStore:
             self._set_failure(None)
             raise failure
 
+    def raise_later(self, error: Exception, origin: str) -> None:
+        """Have the next call raise an error that no running call can raise."""
+        error.add_note(f"It was raised by {origin}; this call did nothing.")
+        self._failed_timeline = None
+        with suppress(Error):
+            self._failed_timeline = self.root.timeline()
+        self._set_failure(error)
+
     def _forget_abandoned_failure(self) -> None:
         """Forget a failure from before a rewind, since it concerns steps that the buffer no longer has."""
         with suppress(Error):
@@ -355,11 +363,7 @@ class BufferStore:
             try:
                 self._commit_if_due(now)
             except Exception as error:
-                error.add_note("It was raised by a commit in the background; this call did nothing.")
-                self._failed_timeline = None
-                with suppress(Error):
-                    self._failed_timeline = self.root.timeline()
-                self._set_failure(error)
+                self.raise_later(error, "a commit in the background")
                 self._retry_at = time.monotonic() + _RETRY_AFTER_S
 
     def _release_evicted(self) -> None:

@@ -199,6 +199,7 @@ def quiesce(
     with announce_change(log.cursor):
         # `log` is stale from here on, since the revision is odd. A cursor that is opened now is not stale.
         cursor = core.Cursor(root.locks.file, cursor_name(log.id), writable=True)
+        cursor.closed_stop = -1  # A copy that is taken from now on may have files from both sides.
         held = TaskLog(root.record(log.name, log.id), cursor, writable=False)
         if awaits_updaters and held.values.mutable:
             held.values.mutable.await_updaters()

@@ -17,7 +17,8 @@ import numpy as np
 from mmreplay._engine.durability import chunk_edits, edit_records, metadata_writer
 from mmreplay._engine.durability.commit import commit
 from mmreplay._engine.durability.task_changes import quiesce
-from mmreplay._engine.editing.traces import oldest_checkpointed_id
+from mmreplay._engine.editing import traces
+from mmreplay._engine.editing.previews import discarded_episodes
 from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
@@ -26,14 +27,11 @@ from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.erasure import ErasedSteps, Erasure
 from mmreplay._format.retention import Retention
 from mmreplay._kernel import core
-from mmreplay._sampling.steps import WindowRule, episode_ends
+from mmreplay._sampling.steps import episode_ends
 from mmreplay._schema.keep import Best
-from mmreplay._schema.labels import NO_IDS, discards_in
 from mmreplay._util.arrays import Ids, blocks
 from mmreplay._util.id_runs import NO_RUNS, IdRuns
 from mmreplay._util.runs import find
-
-_IS_OVER = WindowRule(episode="settled")
 
 
 class Doomed(NamedTuple):
@@ -53,9 +51,11 @@ def find_doomed(log: TaskLog, with_discarded: bool, capacity: int | None = None)
         return Doomed(discarded, None)
     start, stop = log.bounds()
     capacity = capacity or log.retention.capacity
-    # What did not fit so far does not come back with a larger capacity.
-    ranking = Ranking(replace(log.retention, capacity=min(capacity, log.retention.capacity)), start)
+    ranking = Ranking(log.retention, start)  # What did not fit so far does not come back.
     steps = discarded | ranking.catch_up(log, stop)
+    if capacity < log.retention.capacity:
+        ranking = Ranking(replace(log.retention, capacity=capacity, cutoff=ranking.cutoff), start)
+        steps |= ranking.catch_up(log, stop)
     cutoff = ranking.cutoff and ranking.cutoff._replace(stop=stop)
     held = stop - start - (steps | log.erased).count(start, stop)
     # A reservoir keeps its cutoff even then, or new offers would be favoured over those that it has refused.
@@ -67,11 +67,9 @@ def find_doomed(log: TaskLog, with_discarded: bool, capacity: int | None = None)
 def _discarded_steps(log: TaskLog) -> IdRuns:
     """Return the steps of the discarded episodes, by following their links."""
     start, stop = log.bounds()
-    discards = discards_in(log.labels.now())
-    first_ids = discards.first_ids[discards.values & (discards.first_ids < stop)]
-    if not len(first_ids):
+    evicted, stored = discarded_episodes(log)
+    if not len(evicted) + len(stored):
         return NO_RUNS
-    evicted, stored = first_ids[first_ids < start], first_ids[first_ids >= start]
     ids = core.IdSet(start)
     ids.assign_episodes(log.links, episode_ends(log.links, stored)[0], is_member=True, among=None)
     if len(evicted):  # No link leads to what is left of these.
@@ -89,12 +87,11 @@ def mark_erased(
     with quiesce(root, log) as (held, record):
         steps, retention = find_doomed(held, with_discarded, capacity)
         old, erasure = held.erased_steps, record.layout and record.layout.erasure
-        new = IdRuns.union([steps.gaps(record.start, record.stop), held.erased]).gaps(
-            record.start, record.stop
-        )
+        new = steps.within(record.start, record.stop) - held.erased
+        steps |= traces.evicted_steps_in_checkpoints(root, held, steps)
         new_record = replace(record, retention=retention).with_offers(record.offers)
-        if len(old.listed | steps) > len(old.listed) or record.start > (erasure.below if erasure else 0):
-            oldest = min(record.start, oldest_checkpointed_id(root, log.name))
+        if steps - old.listed or record.start > (erasure.below if erasure else 0):
+            oldest = min(record.start, traces.oldest_checkpointed_id(root, log.name))
             recent = new | (NO_RUNS if not erasure or erasure.is_finished else old.recent)
             erased = ErasedSteps(
                 (old.listed | steps).within(oldest, record.stop), recent.within(record.start, record.stop)
@@ -170,14 +167,12 @@ def _remove_leftovers(root: BufferDirectory, log: TaskLog, recent: IdRuns) -> No
 
 
 def _unfinished_discards(log: TaskLog) -> Ids:
-    """Return the first ids of the discarded episodes that have, or may get, steps which are not erased."""
-    start, stop = log.bounds()
-    discards = discards_in(log.labels.now())
-    first_ids = discards.first_ids[discards.values & (discards.first_ids < stop)]
-    stored = first_ids[first_ids >= start]
+    """Return the first ids of the discarded episodes that have, or may get, steps which are not erased.
+
+    A writer can go on with an episode that has been cut.
+    """
+    evicted, stored = discarded_episodes(log)
     if not len(stored):
-        return first_ids
+        return evicted
     last_ids, _ = episode_ends(log.links, stored)
-    is_over = log.which_valid(_IS_OVER, last_ids, start, stop)
-    is_gone = log.erased.contains(last_ids) & (True if is_over is None else is_over)
-    return np.concatenate([NO_IDS, first_ids[first_ids < start], stored[~is_gone]])
+    return np.concatenate([evicted, stored[~(log.erased.contains(last_ids) & log.ends_episode(last_ids))]])

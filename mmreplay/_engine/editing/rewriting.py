@@ -17,20 +17,16 @@ from typing import Any
 import numpy as np
 
 from mmreplay._engine.durability import chunk_edits, edit_records, task_changes
+from mmreplay._engine.editing.corrections import converted_values, corrections_of
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.writes import require_issued
 from mmreplay._fields.base import NewRows
 from mmreplay._fields.values import row_crcs
 from mmreplay._format.arrays import ArraySpec
 from mmreplay._format.names import STAGED_SUFFIX
-from mmreplay._sampling.steps import WindowRule
-from mmreplay._schema.conversion import conform, encode_images, unpad_ragged
 from mmreplay._util.arrays import Array, Ids, blocks
-from mmreplay._util.trees import Path, format_path
-from mmreplay.errors import ArgumentError, StorageError
-
-_HAS_SUCCESSOR_OR_IS_OVER = WindowRule(length=2, after=1)
+from mmreplay._util.trees import Path
+from mmreplay.errors import StorageError
 
 
 def rewrite_steps(root: BufferDirectory, log: TaskLog, ids: Ids, leaves: Mapping[Path, Any]) -> int | None:
@@ -38,8 +34,7 @@ def rewrite_steps(root: BufferDirectory, log: TaskLog, ids: Ids, leaves: Mapping
 
     Return None, with no value changed, if the task had to be prepared first and the caller must try again.
     """
-    require_issued(log, ids)
-    values = _checked_values(log, ids.shape, leaves)
+    values = converted_values(log, ids, leaves)
     ids = ids.ravel()
     if not (ids >= log.bounds()[0]).any():
         return 0
@@ -47,20 +42,13 @@ def rewrite_steps(root: BufferDirectory, log: TaskLog, ids: Ids, leaves: Mapping
         task_changes.enable_amends(root, log)
         return None
     with task_changes.quiesce(root, log, awaits_updaters=True) as (held, record):
-        # Of the rows for one step, the last counts.
-        unique, from_end = np.unique(held.without_erased(ids)[::-1], return_index=True)
-        is_stored = unique >= record.start
-        is_stored[is_stored] = ~held.displaced(unique[is_stored])
-        rows = len(ids) - 1 - from_end[is_stored]
-        ids = unique[is_stored]
+        ids, values = corrections_of(held, ids, values)
         if not len(ids):
             return 0
-        values = {path: _rows_of(array, rows) for path, array in values.items()}
         staged = record.with_layout(replace(held.known_layout, has_staged_chunks=True))
         edit_records.remove_staged_chunks(root, held)
         try:
             _stage(root, held, held.values.replacements(ids, values) | _new_checksums(held, ids, values))
-            _require_no_new_jumps(held, TaskLog(staged, held.cursor, writable=False), ids, values)
             edit_records.store_edited(root, staged)
         except Exception:
             with suppress(StorageError):  # The stored record decides, since a failure may come after it.
@@ -70,36 +58,6 @@ def rewrite_steps(root: BufferDirectory, log: TaskLog, ids: Ids, leaves: Mapping
         chunk_edits.wipe_update_journal(root, held)
     edit_records.rename_staged_chunks(root, held)
     return len(ids)
-
-
-def _checked_values(log: TaskLog, shape: tuple[int, ...], leaves: Mapping[Path, Any]) -> dict[Path, Array]:
-    """Return each field's values as they are stored: a row for each id, or a single one for all."""
-    values: dict[Path, Array] = {}
-    for path, value in unpad_ragged(leaves, log.fields).items():
-        inside = log.paths_under(path)
-        if inside != [path]:
-            raise ArgumentError(
-                f"{format_path(path)} of task {log.name!r} is a group; pass a dict with values for its "
-                f"fields, such as {format_path(inside[0])}"
-            )
-        if path in log.roles.flags.values():
-            raise ArgumentError(
-                f"{format_path(path)} ends the episodes of task {log.name!r}, and their ends cannot move. "
-                "Copy the task with extend_from(task, transform=...) to give it other flags"
-            )
-        field = {path: log.fields[path]}
-        try:
-            values |= conform({path: value}, shape, field, log.name)
-        except ArgumentError as error:
-            try:
-                values |= conform({path: value}, (), field, log.name)
-            except ArgumentError:
-                raise error from None
-    return encode_images(values, log.fields)
-
-
-def _rows_of(array: Array, rows: Ids) -> Array:
-    return np.broadcast_to(array, (len(rows), *array.shape[1:])) if len(array) == 1 else array[rows]
 
 
 def _new_checksums(log: TaskLog, ids: Ids, values: Mapping[Path, Array]) -> dict[ArraySpec, NewRows]:
@@ -136,32 +94,3 @@ def _stage(root: BufferDirectory, log: TaskLog, changes: Mapping[ArraySpec, NewR
             names.append(edit.name + STAGED_SUFFIX)
             edit.write(root, names[-1], NewRows(numbers[first:last], values[first:last]))
     root.directory.sync([*names, *(array.directory for array in changes)])
-
-
-def _require_no_new_jumps(old: TaskLog, new: TaskLog, ids: Ids, values: Mapping[Path, Array]) -> None:
-    """Refuse observations that would part from those of the steps next to them, as windows join those."""
-    pairs = old.roles.cutting_successions()
-    if values.keys().isdisjoint([*pairs, *pairs.values()]):
-        return
-    obs, next_obs = (format_path(old.roles.names[role]) for role in ("obs", "next_obs"))
-    remedy = f'If they need not be equal, call buffer.task({old.name!r}, jumps="allow") first'
-    if not values.keys().isdisjoint(pairs.values()):
-        is_settled = old.which_valid(_HAS_SUCCESSOR_OR_IS_OVER, ids, *old.bounds())
-        if is_settled is not None:
-            raise ArgumentError(
-                f"step {ids[is_settled.argmin()]} of task {old.name!r} is the last of an open episode, whose "
-                f"next {obs} must equal its {next_obs}; end the episode first. {remedy}"
-            )
-    later = np.union1d(ids, old.links.after(ids, 2, cross=False)[0][:, 1])
-    later = later[later >= 0]
-    before = old.without_erased(old.links.before(later, 1)[:, 0])
-    later, before = later[before >= 0], before[before >= 0]
-    for first, last in blocks(0, len(later), sum(field.row_bytes for field in old.fields.values())):
-        block = before[first:last], later[first:last]
-        were, are = (log.jump_detector.stored_jumps(log.take_as_stored, *block) for log in (old, new))
-        if (are & ~were).any():
-            row = int((are & ~were).argmax())
-            raise ArgumentError(
-                f"{obs} of step {block[1][row]} of task {old.name!r} would not be the {next_obs} of step "
-                f"{block[0][row]}, so nothing was changed; correct both in one call. {remedy}"
-            )

@@ -38,7 +38,7 @@ from mmreplay.errors import (
 _HARMLESS_NAMES = {RUNTIME, "lost+found"}
 _DOCUMENTS_AT_ONCE = 256  # How many documents `replace` stages and syncs together.
 SECOND_NS = 10**9
-_LONGEST_LEAD_S = 60  # How far ahead of the clock a modification time may lie.
+LONGEST_LEAD_S = 60  # How far ahead of the clock a modification time may lie.
 # This makes a folder an empty array to Zarr, which then ignores the other files in it.
 RUNTIME_DOCUMENT = array_document(["none"], [0], "uint8", 1)
 
@@ -230,7 +230,7 @@ class BufferDirectory:
         gives its files a second that they have not had before.
 
         If commits come more often than once a second, those times would run ever further ahead of the clock.
-        Their lead stops at `_LONGEST_LEAD_S`. From then on, only a chunk that has become full is sure to get
+        Their lead stops at `LONGEST_LEAD_S`. From then on, only a chunk that has become full is sure to get
         a new time.
         """
         now_s, fraction_ns = divmod(int(time.time_ns()), SECOND_NS)
@@ -238,7 +238,7 @@ class BufferDirectory:
             last_s = system.stat_in(self.directory, name).st_mtime_ns // SECOND_NS
         except OSError:
             last_s = now_s
-        return min(max(now_s, last_s) + 1, now_s + _LONGEST_LEAD_S) * SECOND_NS + fraction_ns
+        return min(max(now_s, last_s) + 1, now_s + LONGEST_LEAD_S) * SECOND_NS + fraction_ns
 
     def add_to_catalog(self, catalog: Catalog, record: TaskRecord) -> None:
         """Store the catalog with one more task, and cache it so that it need not be parsed again."""

@@ -3,7 +3,9 @@
 An *offer* is an episode or a single step. One that may be good enough is appended whole, with its score, like
 any other steps. Nothing else is written. Put all offers in order, best first, and of equal scores the older
 first: the task *holds* the longest beginning of that order which fits into its capacity. The others are
-*displaced*, and wait to be erased. The best of them is the *cutoff*, which a new offer must beat.
+*displaced*, and wait to be erased. The best of them is the *cutoff*, which a new offer must beat. After
+a `resize`, an offer may be longer than the capacity. It has no place in the order, or it would displace all
+that are worse.
 
 So what the task holds follows from its stored steps alone, as its `start` does from its `stop` in other
 tasks. Every process works it out for itself, and no kill, power cut or second writer can make it wrong. An
@@ -47,11 +49,7 @@ class Ranking:
         self._heap: list[tuple[float, int, int]] = []  # Each item is (score, -first id, length).
 
     def admitted(self, scores: Array, lengths: Ids) -> Ids:
-        """Return the indices of the new offers to store. One of them may only become the cutoff.
-
-        An episode that was collected before a `resize` may be too long to be held at all. As the cutoff it
-        would displace every worse offer, so it is refused.
-        """
+        """Return the indices of the new offers to store. One of them may only become the cutoff."""
         better = np.flatnonzero((scores > self.threshold) & (lengths <= self.capacity))
         better = better[np.argsort(-scores[better], kind="stable")]
         return np.sort(better[np.cumsum(lengths[better]) - lengths[better] <= self.capacity])
@@ -70,7 +68,7 @@ class Ranking:
         if stop <= self.stop:
             return NO_RUNS
         scores, first_ids, lengths = self._read_offers(log, stop)
-        is_in = self.beat_cutoff(scores, first_ids)
+        is_in = self.beat_cutoff(scores, first_ids) & (lengths <= self.capacity)
         late = np.stack([first_ids, first_ids + lengths], axis=1)[~is_in]
         scores, first_ids, lengths = scores[is_in], first_ids[is_in], lengths[is_in]
         self.held_steps += int(lengths.sum())
@@ -90,6 +88,10 @@ class Ranking:
         """
         edges, scores = [], []
         for first, last in blocks(self.stop, stop, row_bytes=64):
+            if log.erased.count(first, last) == last - first:  # These count as one offer, and are not read.
+                edges.append(np.array([first]))
+                scores.append(np.zeros(1))
+                continue
             before = max(first - 1, self.stop)
             block = comparable(log.scores(before, last))
             begins = np.ones(len(block), bool)

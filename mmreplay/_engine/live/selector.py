@@ -18,7 +18,6 @@ erased steps or a `keep`. The episodes that a `keep` has displaced count as disc
 """
 
 import copy
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -37,13 +36,6 @@ from mmreplay._util import runs, system
 from mmreplay._util.arrays import Ids, Mask, blocks
 from mmreplay._util.retries import StaleRead
 
-_LocksByProcess = dict[int, threading.RLock]
-
-
-def _own_lock(locks: _LocksByProcess) -> threading.RLock:
-    """Return this process's lock. A forked child gets a new one, since its parent's may have been held."""
-    return locks.setdefault(system.lineage(), threading.RLock())
-
 
 class Selector:
     """Supplies the current steps of one selection of one task. It is safe between threads and across forks.
@@ -54,7 +46,7 @@ class Selector:
     def __init__(self, criteria: Sequence[Criterion], id_offset: int = 0) -> None:
         self._criteria = tuple(criteria)
         self._id_offset = id_offset
-        self._locks: _LocksByProcess = {}
+        self._locks: system.LocksByProcess = {}
         self._current: SelectedSteps | None = None
 
     def members(self, log: IndexedSteps) -> "SelectedSteps":
@@ -66,7 +58,7 @@ class Selector:
             current = SelectedSteps(log, self._criteria, self._id_offset, {})
             current.catch_up(log)
             return current
-        with _own_lock(self._locks):
+        with system.own_lock(self._locks):
             current = self._current
             if current is None or current.log() is not log or not current.can_catch_up(log):
                 self._current = current = SelectedSteps(log, self._criteria, self._id_offset, self._locks)
@@ -100,7 +92,7 @@ class SelectedSteps:
     """
 
     def __init__(
-        self, log: IndexedSteps, criteria: tuple[Criterion, ...], id_offset: int, locks: _LocksByProcess
+        self, log: IndexedSteps, criteria: tuple[Criterion, ...], id_offset: int, locks: system.LocksByProcess
     ) -> None:
         self.log = weakref.ref(log)
         self._criteria = criteria
@@ -287,6 +279,10 @@ class SelectedSteps:
 
     def _assign_block(self, log: IndexedSteps, first: int, last: int) -> None:
         """Add or remove each step from `first` to before `last`, as the results say."""
+        erased_count = log.erased.count(first, last)
+        if erased_count == last - first:  # Their index is not worth reading.
+            self.ids.assign(first, np.zeros(erased_count, np.uint8))
+            return
         first_ids = log.link_rows(first, last).first_ids
         # Neighbouring steps mostly belong to one episode, so each run of such steps is looked up only once.
         starts = np.flatnonzero(np.diff(first_ids, prepend=-1))
@@ -294,7 +290,7 @@ class SelectedSteps:
         mask = is_taken.repeat(np.diff(starts, append=len(first_ids)))
         if self._steps_passed is not None:
             mask &= self._steps_passed.contains(np.arange(first, last))
-        if log.erased.count(first, last):
+        if erased_count:
             mask &= ~log.erased.mask(first, last)
         self.ids.assign(first, mask.view(np.uint8))
 
@@ -307,7 +303,7 @@ class SelectedSteps:
         """
         if self.is_settled:
             return self
-        with _own_lock(self._locks):
+        with system.own_lock(self._locks):
             log = self.log()
             if log is None or not self.can_catch_up(log):
                 raise StaleRead

@@ -180,6 +180,19 @@ def update_priorities(log: TaskLog, ids: Ids, priorities: NDArray[np.float64], w
         )
 
 
+def resume_streams(log: TaskLog, tails: core.Streams, ids: Ids, checks_encoded: bool = True) -> int:
+    """Have each free stream go on from its step. Return the index of the first that cannot, or -1.
+
+    An erased step is continued too, so that the rest of its episode stays discarded.
+    """
+    if log.appender is None:
+        return -1
+    is_erased = log.erased.contains(ids)
+    is_readable = (ids >= log.bounds()[0]) & ~is_erased & checks_encoded
+    fingerprints = log.jump_detector.stored_fingerprints(log.take_as_stored, ids, is_readable)
+    return log.appender.resume(tails, ids, fingerprints, is_erased.view(np.uint8))
+
+
 def require_issued(log: TaskLog, ids: Ids) -> None:
     """Raise if an id has never been given to a step. An evicted id passes, and so does -1."""
     stop = log.bounds()[1]

@@ -538,18 +538,20 @@ cdef class Appender:
         return True
 
     def resume(self, Streams streams not None, const int64_t[::1] ids not None,
-               const uint32_t[:, ::1] fingerprints=None):
+               const uint32_t[:, ::1] fingerprints=None, const uint8_t[::1] is_erased=None):
         """Have each stream `i` that has no step yet go on from the step `ids[i]`, if that is stored.
 
         `fingerprints` has those of the steps' encoded fields. A step that has a successor or a living writer cannot be
         resumed: stop at the first such step, and return its index in `ids`. Otherwise return -1.
+
+        A step that `is_erased` has no values, so its successor is not checked for a jump.
         """
         cdef Fault fault = Fault(0, NULL, 0)
         cdef Bounds bounds
         cdef Link *link
         cdef Py_ssize_t i, refused = -1
         cdef uint32_t word = 0
-        if ids.shape[0] != streams.count:
+        if ids.shape[0] != streams.count or (is_erased is not None and is_erased.shape[0] != streams.count):
             raise ValueError("each stream needs one id")
         if fingerprints is not None and (fingerprints.shape[0] != streams.count or fingerprints.shape[1] != 2):
             raise ValueError("each stream needs two fingerprints")
@@ -574,6 +576,8 @@ cdef class Appender:
                 last_id=ids[i], last=link[0], over=(link.position_word & ENDS | word & MARKED_END) != 0,
                 marked=word & MARKED_END != 0, pending=-1, has_done_agents=self.has_agents, plain_next_obs=0,
                 encoded_next_obs=0, has_encoded_next_obs=False, compared_parts=self.compared_parts)
+            if is_erased is not None and is_erased[i]:
+                streams.each[i].has_done_agents = True
             if fingerprints is not None:
                 streams.each[i].encoded_next_obs = fingerprints[i, 1]
                 streams.each[i].has_encoded_next_obs = True

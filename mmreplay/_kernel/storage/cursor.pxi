@@ -100,7 +100,7 @@ cdef class Cursor:
     cdef const char *watched_path  # The bytes of that name, for use without the GIL, or NULL.
     cdef int64_t watched_ns  # The watched file's change time when the watch began.
     cdef bint is_pausing  # Whether this cursor holds off the appends of all others. It may still append itself.
-    cdef bint frozen  # Whether `freeze` has made this cursor.
+    cdef readonly bint frozen  # Whether `freeze` has made this cursor.
     cdef Cursor source  # A frozen cursor shares the map of this one.
     cdef Bounds frozen_bounds
 

@@ -73,6 +73,11 @@ def record(task, episodes, streams=1):
     return ids
 
 
+def purge(task, ids):
+    task.discard(ids)
+    return task.purge()
+
+
 def stored_bytes(episode):
     """What the episode's values look like in the files, by field."""
     known = flatten(fields())

@@ -2,7 +2,9 @@
 
 import itertools
 import pickle
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 import mmreplay as mr
 import mmreplay.formats
-from mmreplay._api import offering
+from mmreplay._api import offer_writer, offering
 from mmreplay._engine.editing import erasing
 from mmreplay._engine.live import ranking
 from mmreplay._engine.live.log import TaskLog
@@ -131,8 +133,9 @@ def test_a_seed_and_a_checkpoint_repeat_the_sample(tmp_path):
             halfway = offer(task, range(30))
             buffer.checkpoint()
             samples.append(offer(task, range(30, 60)))
-            task.add(number=-1, rewards=0, terminals=False)  # The rewind drops this open episode.
+            task.add(number=-1, rewards=0, terminals=False)
             buffer.rewind()
+            task.add(number=-1, rewards=0, terminals=True)  # Its episode has lost its beginning.
             assert (held(task), task.offered) == (halfway, 30)
             assert offer(task, range(30, 60)) == samples[-1]
     assert samples[0] == samples[1] != samples[2]
@@ -251,17 +254,6 @@ def test_resize_clear_and_purge_make_room(buffer):
     assert 25 < (memory.read()["number"] >= 5000).sum() < 80 and len(memory) < 130
 
 
-def test_an_episode_that_a_resize_has_made_too_long_displaces_nothing(buffer):
-    task = buffer.task("best", 10, keep=mr.Best())
-    task.extend(episode(0, reward=1))
-    for _ in range(6):
-        task.add(number=1, rewards=5.0, terminals=False)
-    task.resize(4)
-    task.end_episode()
-    task.extend(episode(2, reward=2))
-    assert held(task) == [0, 2]
-
-
 def test_a_reader_that_attaches_during_an_erasure_gets_no_displaced_episode(buffer, before):
     """The last offer makes the oldest the cutoff. Without that one, the third would fit again."""
     task, seen = buffer.task("best", 7, keep=mr.Best()), []
@@ -305,12 +297,92 @@ def test_an_open_episode_outlasts_a_failed_write_and_a_new_field(buffer, monkeyp
         raise StorageError(5, "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr(mr._api.offer_writer, "append_offers", fail)
+        patch.setattr(offer_writer, "append_offers", fail)
         for _ in range(2):  # The second takes the fast path.
             with pytest.raises(StorageError):
                 task.add(rewards=1.0, terminals=True, value=8)
     assert task.add(rewards=1.0, terminals=True, value=8) == 2
     assert task.read()["value"].tolist() == [7, 7, 8]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_ctrl_c_leaves_a_call_done_or_not_done(buffer, monkeypatch, is_stored):
+    task = buffer.task("best", 10, keep=mr.Best())
+    task.add(number=0, rewards=0.0, terminals=False)
+    steps = {"number": [0, 1], "rewards": [0, 0], "terminals": [True, False]}
+    append = offer_writer.append_offers
+
+    def interrupt(*arguments):
+        if is_stored:
+            append(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(offer_writer, "append_offers", interrupt)
+        task.extend(steps)
+    if not is_stored:
+        task.extend(steps)
+    task.end_episode()
+    assert task.read()["number"].tolist() == [0, 0, 1] and held(task) == [0, 1]
+
+
+def test_threads_that_share_a_stream_mix_no_episodes(buffer):
+    task = buffer.task("memory", 10**6, keep=mr.Reservoir())
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda number: task.extend(episode(number, length=500)), range(9)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(held(task)) == list(range(9)) and not np.diff(task.read()["number"].reshape(9, -1)).any()
+
+
+def test_an_erasure_that_fails_is_reported_by_the_next_call_and_repeats_no_episode(buffer, monkeypatch):
+    task = buffer.task("best", 2, keep=mr.Best())
+    task.extend(episode(0))
+
+    def fail(*_):
+        raise StorageError(5, "Input/output error")
+
+    monkeypatch.setattr(offering, "erase_displaced", fail)
+    assert task.extend(episode(1, reward=1)).tolist() == [2, 3]
+    with pytest.raises(StorageError, match="Input/output"):
+        len(task)
+    assert held(task) == [1]
+
+
+def test_an_episode_that_no_longer_fits_displaces_no_other(buffer):
+    task = buffer.task("best", 20, keep=mr.Best())
+    for number, length in enumerate((2, 12, 2)):
+        task.extend(episode(number, length, reward=length))
+    task.extend(number=np.full(11, 3), rewards=np.ones(11), terminals=np.zeros(11))
+    task.resize(10)
+    task.end_episode()
+    task.extend(episode(4))
+    assert held(task) == [0, 2, 4]
+
+
+def test_a_displaced_episode_does_not_return_when_the_cutoff_no_longer_fits(buffer):
+    task = buffer.task("best", 20, keep=mr.Best())
+    for number, (length, reward) in enumerate([(2, 1), (16, 2), (5, 100)]):
+        task.extend(episode(number, length, reward=reward))
+    assert held(task) == [2]
+    task.resize(10)
+    assert held(task) == [2]
+
+
+def test_long_ragged_values_are_erased_in_time(buffer, monkeypatch):
+    monkeypatch.undo()
+    task = buffer.task(
+        "best",
+        4,
+        keep=mr.Best("x", unit="step"),
+        fields={"x": mr.Field((), int), "tokens": mr.Field((None,), "uint8")},
+    )
+    for number in range(40):
+        task.add(x=number, tokens=np.full(500_000, number, np.uint8))
+    assert task.disk_bytes() < 6e6
 
 
 @pytest.mark.parametrize("keep", [mr.Best(), mr.Best("rewards", unit="step")])
@@ -334,9 +406,14 @@ def test_extend_from_offers_whole_episodes_with_their_labels_and_sides(buffer, k
 
 def test_what_cannot_work_is_refused_by_name(buffer, tmp_path):
     best = buffer.task("best", 3, keep=mr.Best("score"))
-    best.extend(score=[1.0], terminals=[True])
+    best.extend(obs=[1.0], score=[1.0], terminals=[True])
     buffer.task("plain", 3)
-    np.savez(tmp_path / "steps.npz", obs=np.ones(2), score=np.ones(2, np.float32), terminals=[False, True])
+    np.savez(
+        tmp_path / "steps.npz",
+        obs=np.ones(2, np.float32),
+        score=np.ones(2, np.float32),
+        terminals=[False, True],
+    )
     vector = {"rewards": mr.Field(2, "float32")}
     for call, message in [
         (lambda: buffer.task("new", keep=mr.Reservoir()), "needs a capacity"),
@@ -349,7 +426,7 @@ def test_what_cannot_work_is_refused_by_name(buffer, tmp_path):
         (lambda: mr.Reservoir(unit="steps"), "unit must be"),
         (lambda: best.resize(None), "needs a capacity"),
         (lambda: best.drop_field("score"), "needs a field score"),
-        (lambda: best.extend(score=np.ones(4), terminals=np.zeros(4)), "more steps than"),
+        (lambda: best.extend(obs=np.ones(4), score=np.ones(4), terminals=np.zeros(4)), "more steps than"),
         (lambda: best.writer(after=0), "no open episode"),
         (
             lambda: mr.formats.import_data(tmp_path / "steps.npz", buffer.path, task="best", append=True),

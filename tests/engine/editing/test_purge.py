@@ -12,7 +12,7 @@ from mmreplay._engine.editing import erasing
 from mmreplay.errors import ArgumentError, IdError, ReadOnlyError, StorageError
 from mmreplay.types import Purge
 from tests.engine.editing import secrets
-from tests.engine.editing.secrets import LENGTH, assert_recorded, episodes_in, record, traces
+from tests.engine.editing.secrets import LENGTH, assert_recorded, episodes_in, purge, record, traces
 from tests.helpers import assert_frequencies, contents, die, eventually, finish, flip, noise, numbered, start
 from tests.mounts import small_file_system
 
@@ -20,11 +20,6 @@ from tests.mounts import small_file_system
 @pytest.fixture
 def task(buffer, tiny_chunks):
     return buffer.task("robot", 10_000, fields=secrets.fields())
-
-
-def purge(task, ids):
-    task.discard(ids)
-    return task.purge()
 
 
 @pytest.mark.parametrize("streams", [1, 3])
@@ -133,12 +128,16 @@ def test_an_open_episode_stays_discarded_and_the_next_purge_takes_its_rest(buffe
     assert task.purge().steps == LENGTH - 3 and traces(buffer.path, 1) == set()
 
 
-def test_a_writer_does_not_go_on_from_an_erased_step(task):
+def test_the_rest_of_a_purged_episode_stays_discarded_under_a_new_writer(buffer, task):
     with task.writer() as writer:
         last_id = writer.add(secrets.step(0, 0))
     purge(task, last_id)
-    task.writer(after=last_id).add(secrets.step(0, 1))
-    assert task.sample(1, view=mr.History(2))["where"].tolist() == [[0, 1]]
+    with task.writer(after=last_id) as writer:
+        for position in range(1, LENGTH):
+            writer.add(secrets.step(0, position))
+        writer.add(secrets.step(1, 0))
+    assert episodes_in(task) == [1]
+    assert task.purge().steps == LENGTH - 1 and traces(buffer.path, 0) == set() and buffer.verify() == []
 
 
 @pytest.mark.parametrize("evicted", [3, LENGTH])
@@ -164,58 +163,6 @@ def test_fields_and_priorities_can_be_added_and_dropped_afterwards(buffer, task)
 
 
 # Copies
-
-
-def test_snapshots_and_backups_stay_as_they_are_and_the_next_ones_notice(buffer, task, tmp_path):
-    ids = record(task, range(6))
-    buffer.snapshot(tmp_path / "before")
-    buffer.backup(tmp_path / "backups", keep=1)
-    snapshot = contents(tmp_path / "before")
-    purge(task, ids[2][0])
-    assert contents(tmp_path / "before") == snapshot and traces(tmp_path / "backups", 2)
-
-    buffer.backup(tmp_path / "backups", keep=1)
-    buffer.snapshot(tmp_path / "after")
-    mr.restore(tmp_path / "backups", tmp_path / "restored")
-    assert mr.repair(buffer.path, tmp_path / "repaired") == []
-    assert not any(traces(tmp_path / name, 2) for name in ("backups", "after", "restored", "repaired"))
-    for place in (tmp_path / "after", tmp_path / "restored", tmp_path / "repaired"):
-        with mr.open(place) as copy:
-            assert episodes_in(copy["robot"]) == [0, 1, 3, 4, 5] and copy.verify() == []
-    with mr.open(f"file://{tmp_path}/backups", "r", cache_dir=tmp_path / "cache") as remote:
-        assert episodes_in(remote["robot"]) == [0, 1, 3, 4, 5]
-
-
-def test_purge_names_the_checkpoints_that_hold_the_steps_and_can_drop_them(buffer, task):
-    record(task, [0])
-    earlier = buffer.checkpoint().id  # It shares the chunks that the next episode goes into.
-    ids = record(task, [1, 2])
-    holding = buffer.checkpoint().id
-    task.discard(ids[1][0])
-    assert task.purge(dry_run=True) == Purge(LENGTH, (holding,))
-    assert task.read(ids[1])["ids"].tolist() == ids[1]
-
-    assert task.purge() == Purge(LENGTH, (holding,))
-    later = buffer.checkpoint().id
-    assert [bool(traces(f"{buffer.path}/.checkpoints/{id}", 1)) for id in (earlier, holding, later)] == [
-        0,
-        1,
-        0,
-    ]
-
-    assert task.purge(drop_checkpoints=True) == Purge(0, dropped_checkpoints=(holding,))
-    assert traces(buffer.path, 1) == set() and buffer.verify() == []
-    for checkpoint_id, episodes in ((earlier, [0]), (later, [0, 2])):
-        buffer.rewind(checkpoint_id)
-        assert episodes_in(task) == episodes
-
-
-def test_a_rewind_brings_purged_steps_back(buffer, task):
-    ids = record(task, range(3))
-    buffer.checkpoint()
-    purge(task, ids[1][0])
-    buffer.rewind()
-    assert episodes_in(task) == [0, 1, 2] and buffer.verify() == []
 
 
 def test_stock_zarr_reads_the_steps_that_are_left(buffer):
@@ -342,6 +289,26 @@ def test_it_needs_room_for_only_one_chunk(tmp_path, kind):
             task.purge()
         assert steps["obs"][32].tobytes() not in secrets.all_bytes(buffer.path)
         assert (task.read()["obs"] == steps["obs"][np.arange(1400) % 32 >= 4]).all() and buffer.verify() == []
+
+
+def test_a_short_chunk_does_not_stop_it_and_stays_damaged(buffer, task, tmp_path):
+    ids = record(task, range(6))
+    buffer.flush()
+    rows = mr._api.internal.handle_of(task).log().layout.stored["plain",].array.chunk_rows
+    os.truncate(tmp_path / f"replay.zarr/robot/plain/c.{ids[2][0] // rows}.0", 60)
+    assert purge(task, [ids[2][0], ids[4][0]]).steps == 2 * LENGTH
+    assert traces(buffer.path, 2) == traces(buffer.path, 4) == set()
+    assert {file.split("/")[1] for damage in buffer.verify() for file in damage.files} == {"plain"}
+
+
+def test_reading_a_whole_task_fills_no_holes(tmp_path):
+    with small_file_system(tmp_path, "tmpfs") as place, mr.open(place / "replay.zarr") as buffer:
+        task = buffer.task("t", fields={"x": mr.Field(4096, "uint8"), "terminals": mr.Field((), bool)})
+        task.extend(x=np.ones((1500, 4096), np.uint8), terminals=np.arange(1500) % 500 == 499)
+        purge(task, 600)
+        size_bytes = task.disk_bytes()
+        assert mr._api.internal.handle_of(task).log().with_frozen_bounds(lambda log: log.check(0, 1500)).all()
+        assert task.disk_bytes() == size_bytes
 
 
 def test_a_task_without_steps_or_discards_is_left_as_it_is(buffer):

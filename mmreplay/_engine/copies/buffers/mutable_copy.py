@@ -89,10 +89,10 @@ class MutableCopy:
         if self._is_priorities:
             is_same = record.layout.priorities == self._witness
         else:
-            layout = record.layout
-            is_same = (layout.mutable_checksums, layout.mutable_fields) == (
-                self._witness,
-                self._layout.mutable_fields,
+            # After an erasure, the base's chunks may have values that the task's have lost.
+            is_same = all(
+                getattr(record.layout, name) == getattr(self._layout, name)
+                for name in ("mutable_checksums", "mutable_fields", "erasure")
             )
         stop = min(stop, record.stop)
         names = [array.chunk_name(chunk) for array in self.arrays for chunk in array.chunks(start, stop)]

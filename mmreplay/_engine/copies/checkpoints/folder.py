@@ -1,6 +1,7 @@
 """Adding checkpoints to a buffer's folder of them, and removing them. Both happen under the metadata lock."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from errno import ENOENT
@@ -11,7 +12,7 @@ from mmreplay._engine.live.buffer_directory import RUNTIME_DOCUMENT, BufferDirec
 from mmreplay._files import staging
 from mmreplay._format.checkpoint import CheckpointRecord, displaced, record_name
 from mmreplay._format.documents import MAX_DOCUMENT_BYTES
-from mmreplay._format.names import CHECKPOINTS, RUNTIME, ZARR_JSON
+from mmreplay._format.names import CHECKPOINTS, PURGED, RUNTIME, ZARR_JSON
 from mmreplay._kernel import core
 from mmreplay._util.retries import StaleRead
 from mmreplay.errors import DamagedError, NotFoundError
@@ -45,15 +46,25 @@ def require_present(path: str) -> None:
         raise NotFoundError(ENOENT, f"newer checkpoints have displaced {path} meanwhile") from None
 
 
-def publish(store: BufferStore, staged: str, checkpoint_id: str, timeline: int | None = None) -> None:
+def epoch(root: BufferDirectory) -> object:
+    """Return a value that changes with each rewind and each purge. No checkpoint may be taken across one."""
+    return root.timeline(), root.directory.read(PURGED, MAX_DOCUMENT_BYTES)
+
+
+def outdate_staged(root: BufferDirectory) -> None:
+    """Have the checkpoints that are being taken begin again, since they may have steps that are purged."""
+    root.replace({PURGED: str(time.time_ns()).encode()}, urgent=True)
+
+
+def publish(store: BufferStore, staged: str, checkpoint_id: str, began_in: object = None) -> None:
     """Sync a staged checkpoint, and move it among the buffer's. Do nothing if one has that id already.
 
-    With a `timeline`, raise `StaleRead` if a rewind has ended that.
+    Raise `StaleRead` if `began_in` is given, and is no longer the `epoch`.
     """
     root = store.root
 
     def move_in() -> None:
-        if timeline not in (None, root.timeline()):
+        if began_in not in (None, epoch(root)):
             raise StaleRead
         task_files.install(
             root, task_files.missing_nodes(root, {f"{CHECKPOINTS}/{ZARR_JSON}": RUNTIME_DOCUMENT})

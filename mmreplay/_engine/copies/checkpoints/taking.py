@@ -33,16 +33,16 @@ def take_checkpoint(
 
     `state` is called once the files are written. By default the id is a new one.
 
-    If a rewind comes in between, all of it is done again. Otherwise the newest checkpoint would hold the
-    abandoned steps, or a state whose ids mean other steps.
+    If a rewind or a purge comes in between, all of it is done again. Otherwise the newest checkpoint would
+    hold the abandoned or erased steps, or a state whose ids mean other steps.
     """
     for _ in attempts():
         with suppress(StaleRead):
-            return _take_in_one_timeline(store, files, state, keep, checkpoint_id)
-    raise StorageError(f"{store.root.path} is rewound faster than a checkpoint can be taken")
+            return _take_in_one_epoch(store, files, state, keep, checkpoint_id)
+    raise StorageError(f"{store.root.path} is rewound or purged faster than a checkpoint can be taken")
 
 
-def _take_in_one_timeline(
+def _take_in_one_epoch(
     store: BufferStore,
     files: Mapping[str, FileSource],
     state: Callable[[], HandleState],
@@ -51,7 +51,7 @@ def _take_in_one_timeline(
 ) -> CheckpointRecord:
     root = store.root
     store.check(writing=True)
-    timeline = root.timeline()
+    began_in = folder.epoch(root)
     with folder.stage_in(root) as path, _newest_as_base(root) as (base, base_stamps):
         user_files = save_files(files, path)
         handle_state = state()
@@ -68,7 +68,7 @@ def _take_in_one_timeline(
         )
         write_stamps(path, tasks, base_stamps)
         write_record(path, record)
-        folder.publish(store, path, record.id, timeline)
+        folder.publish(store, path, record.id, began_in)
     return record
 
 

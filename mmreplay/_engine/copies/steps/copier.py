@@ -20,7 +20,7 @@ from mmreplay._engine.durability.commit import commit_unpublished
 from mmreplay._engine.live import task_files
 from mmreplay._engine.live.buffer_directory import BufferDirectory
 from mmreplay._engine.live.log import TaskLog
-from mmreplay._engine.live.writes import WriterStreams
+from mmreplay._engine.live.writes import WriterStreams, resume_streams
 from mmreplay._engine.query.boundaries import describe_moved_boundary, stored_ends
 from mmreplay._engine.query.identities import StepIndex
 from mmreplay._format.links import is_marked_end, position_words
@@ -286,17 +286,16 @@ class StepCopier:
     def _resume_streams(self, streams: Ids, last_ids: Ids) -> Mask:
         """Have each free stream go on from its step in `last_ids`, and return which of the streams do.
 
-        The ids are the destination's. A step is not continued if its id is -1, if it is evicted or erased, if
-        it has a successor, or if a writer's stream ends there.
+        The ids are the destination's. A step is not continued if its id is -1, if it is evicted, if it has a
+        successor, or if a writer's stream ends there.
         """
         wanted = np.full(self._streams.count, -1)
         wanted[streams] = last_ids
 
         def resume(log: TaskLog) -> int:
-            wanted[:] = log.without_erased(wanted)
             with suppress(StaleRead):
                 while log.appender is not None:
-                    refused_stream = log.appender.resume(self._streams.tails, wanted)
+                    refused_stream = resume_streams(log, self._streams.tails, wanted, checks_encoded=False)
                     if refused_stream < 0:
                         return 0
                     wanted[refused_stream] = -1
