@@ -26,6 +26,6 @@ plugins:
 nav:
   - Start: [index.md, install.md, guide.md, meaning.md]
   - Record: [gymnasium.md, pixels.md, formats.md, layouts.md]
-  - Train: [sampling.md, choosing.md, recipes.md, devices.md, integrations.md]
+  - Train: [sampling.md, choosing.md, forgetting.md, recipes.md, devices.md, integrations.md]
   - Keep it safe: [guarantees.md, checkpoints.md, clusters.md, ray.md]
   - Look up: [command-line.md, reference.md, format.md, benchmarks.md, architecture.md]

@@ -36,6 +36,7 @@ GROUPS = (
     "large",
     "copies",
     "checkpoints",
+    "forgetting",
     "importing",
     "streaming",
     "sharded",

@@ -1,5 +1,6 @@
 """The recipes that need processes of their own. `test_docs.py` runs the others."""
 
+import json
 import re
 import signal
 import subprocess
@@ -8,9 +9,11 @@ import sys
 import numpy as np
 
 import mmreplay as mr
+from tests.engine.editing.secrets import all_bytes
 from tests.helpers import ROOT, extra
 
-TELEOPERATION, LEARNER = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.M | re.S)
+RECIPES = (ROOT / "docs/recipes.md").read_text()
+TELEOPERATION, LEARNER, ROBOT = re.findall(r"^```py\n(.*?)^```", RECIPES, re.M | re.S)
 
 
 def test_a_recorder_that_is_killed_exports_the_good_episodes(tmp_path):
@@ -60,3 +63,56 @@ def learn(batch):
                     learner.kill()
             assert learner.returncode == -signal.SIGKILL
     assert learned == list(range(11))
+
+
+def test_the_life_of_a_robots_data_set(tmp_path, monkeypatch):
+    parquet, _, _ = extra("pyarrow.parquet"), extra("av"), extra("simplejpeg")
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+
+    def frames(count):
+        return rng.integers(0, 256, (count, 48, 64, 3), np.uint8)
+
+    def demonstration():
+        """It moves from step 3 to step 14, and its state tells the step."""
+        for step, frame in enumerate(frames(20)):
+            yield frame, np.full(3, step), np.full(3, 3 <= step < 15)
+
+    with mr.open("other.zarr") as other:
+        camera = mr.Field((48, 64, 3), "uint8", codec="jpeg")
+        fields = {"camera": camera, "goal": mr.Field((), str), "force": mr.Field((), "float32")}
+        demos = other.task(
+            "demos",
+            fields=fields | dict.fromkeys(("degrees", "commands"), mr.Field(3, "float32")),
+            attrs={"fps": 15},
+        )
+        demos.extend(
+            camera=frames(4),
+            degrees=np.full((4, 3), 180),
+            commands=np.ones((4, 3)),
+            goal=["pour"] * 4,
+            force=np.ones(4),
+        )
+        demos.end_episode()
+        theirs = demos.read()["camera"]
+    names = {"demonstration": demonstration}
+    exec(ROBOT, names)
+    names["buffer"].close()
+
+    with mr.open(f"file://{tmp_path}/public", "r", cache_dir=tmp_path / "cache") as public:
+        raw, cups = public["raw"], public["cups"].read()
+        assert cups["obs"]["state"][:, 0].tolist() == [3, 5, 7, 9, 11, 13] * 2 + [np.float32(np.pi)] * 4
+        assert cups["instruction"].tolist() == ["stack the cups"] * 12 + ["pour"] * 4
+        assert public["cups"].episodes()["operator"].tolist() == ["ours", "ours", ""]
+        # No image was encoded again, which would have changed its pixels.
+        assert (cups["obs"]["top"][:6] == raw.read(range(3, 15, 2))["obs"]["top"]).all()
+        assert (cups["obs"]["top"][12:] == theirs).all()
+    for folder in ("robot.zarr", "public", "lerobot"):
+        content = all_bytes(tmp_path / folder)
+        assert b"stack the cups" in content and b"badge" not in content and b"guest" not in content
+
+    info = json.loads((tmp_path / "lerobot/meta/info.json").read_text())
+    assert (info["fps"], info["total_episodes"]) == (15, 3)
+    assert info["features"]["action"]["names"] == ["shoulder", "elbow", "gripper"]
+    table = parquet.read_table(tmp_path / "lerobot/data/chunk-000/file-000.parquet").to_pydict()
+    assert table["frame_index"] == [*range(6), *range(6), *range(4)]
