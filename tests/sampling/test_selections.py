@@ -46,7 +46,8 @@ def test_a_set_of_ids_is_like_pythons():
         wanted = {id for id in wanted if id >= start}
         low, high = sorted(rng.integers(-5, 45_000, 2).tolist())
         inside = sorted(id for id in wanted if low <= id < high)
-        assert found.at(np.arange(found.count(low, high)), low, high).tolist() == inside
+        for _ in range(3):  # The later searches mostly go by a table.
+            assert found.at(np.arange(found.count(low, high)), low, high).tolist() == inside
         assert np.flatnonzero(found.contains(np.arange(45_000))).tolist() == sorted(wanted)
 
 

@@ -5,7 +5,7 @@
 # of 512 bits, which is one cache line.
 #
 # The *rank* of an id is the number of members below it. A draw picks a rank, and finds the block, the line, the word
-# and the bit that have it.
+# and the bit that have it. A small set that is searched often between two changes makes a table of its members by rank.
 
 # Unlike `malloc`, these let `tracemalloc` see what a selection holds.
 from cpython.mem cimport PyMem_RawCalloc, PyMem_RawFree, PyMem_RawMalloc
@@ -15,6 +15,7 @@ cdef enum:
     SET_BLOCK = 1 << SET_SHIFT
     SET_LINES = SET_BLOCK >> 9
     SET_WORDS = SET_BLOCK >> 6
+    LONGEST_TABLE = 1 << 20  # A larger one would miss the cache as often as a search does.
     DRAWN_AT_ONCE = 64  # How many searches `find_some` runs side by side.
 
 cdef struct Bitmap:
@@ -83,6 +84,8 @@ cdef class IdSet:
     cdef int64_t *counts
     cdef int64_t *before  # How many members the earlier blocks have.
     cdef int64_t counted  # `before` is up to date as far as this index. `rank_of` computes the rest.
+    cdef uint32_t *table  # By rank, each id's distance from the beginning of the first block. It may be NULL.
+    cdef int64_t searches  # How many ranks were searched for since the last change.
 
     def __cinit__(self, int64_t start):
         if not 0 <= start < ID_LIMIT:
@@ -95,6 +98,7 @@ cdef class IdSet:
         for i in range(self.blocks):
             PyMem_RawFree(self.bitmaps[i])
         PyMem_RawFree(self.bitmaps)
+        PyMem_RawFree(self.table)
 
     def copy(self):
         cdef IdSet other = IdSet(self.start)
@@ -231,6 +235,9 @@ cdef class IdSet:
         """Return how many bits are set below the id. Some of them may lie below `start`, so only differences count."""
         cdef int64_t i, block = (max(id, self.start) >> SET_SHIFT) - self.first_block
         cdef int64_t offset = max(id, self.start) & (SET_BLOCK - 1)
+        if self.counted < self.blocks:
+            PyMem_RawFree(self.table)
+            self.table, self.searches = NULL, 0
         for i in range(self.counted, self.blocks):
             self.before[i + 1] = self.before[i] + self.counts[i]
         self.counted = self.blocks
@@ -280,8 +287,31 @@ cdef class IdSet:
     cdef void find(self, int64_t *ranks, Py_ssize_t count) noexcept:
         """Turn ranks into ids, in place. Call `rank_of` first, which brings `before` up to date."""
         cdef Py_ssize_t i
+        # An entry is much cheaper than a search, so making the table adds little to what the searches have cost.
+        if self.table == NULL and 4 * self.searches > self.before[self.blocks]:
+            self.make_table()
+        if self.table != NULL:
+            for i in range(count):
+                ranks[i] = (self.first_block << SET_SHIFT) + self.table[ranks[i]]
+            return
+        self.searches += count
         for i in range(0, count, DRAWN_AT_ONCE):
             self.find_some(ranks + i, min(count - i, DRAWN_AT_ONCE))
+
+    cdef void make_table(self) noexcept:
+        """Fill `table`, unless the set is too large or there is no memory."""
+        cdef int64_t block, offset, rank = 0
+        cdef uint64_t word
+        if self.before[self.blocks] > LONGEST_TABLE or self.blocks >> (32 - SET_SHIFT):
+            return
+        self.table = <uint32_t *>PyMem_RawMalloc(self.before[self.blocks] * sizeof(uint32_t))
+        for block in range(self.blocks if self.table != NULL else 0):
+            for offset in range(SET_WORDS if self.counts[block] else 0):
+                word = -<uint64_t>1 if self.bitmaps[block] == NULL else self.bitmaps[block].words[offset]
+                while word:
+                    self.table[rank] = (block << SET_SHIFT) + 64 * offset + bits_in(~word & (word - 1))
+                    rank += 1
+                    word &= word - 1
 
     def at(self, cnp.ndarray positions, int64_t first, int64_t last):
         """Number the members from `first` to before `last` from 0 on, and return those with the given `positions`.
