@@ -29,14 +29,9 @@ def task(buffer):
 
 
 @pytest.fixture
-def run(capsys, path, task, monkeypatch):
-    monkeypatch.setattr("warnings.showwarning", None)  # The command sets it.
-
-    def run(command, *arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main([command, str(path), *map(str, arguments)])
-        output = capsys.readouterr()
-        assert ended.value.code == status, output.err
+def run(command, task):
+    def run(*arguments, status=0):
+        output = command(*arguments, status=status)
         return output.err if status else output.out
 
     return run

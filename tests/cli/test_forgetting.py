@@ -18,15 +18,9 @@ from tests.helpers import contents, extra
 
 
 @pytest.fixture
-def run(capsys, path, monkeypatch):
-    monkeypatch.setattr("warnings.showwarning", None)  # The command sets it.
-
-    def run(command, *arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main([command, str(path), *map(str, arguments)])
-        output = capsys.readouterr()
-        assert ended.value.code == status, output.err
-        return output.out + output.err
+def run(command):
+    def run(*arguments, status=0):
+        return "".join(command(*arguments, status=status))
 
     return run
 

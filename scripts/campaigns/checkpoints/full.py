@@ -5,6 +5,8 @@ import itertools
 import os
 import random
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -35,15 +37,22 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 
 def _scenario(round: Round, room_bytes: int) -> bool:
     buffer, call = round.prepare_call()
-    filler = leave_room(round.directory, room_bytes)
-    attempt(call, errno.ENOSPC)
-    fill(filler)
-    has_happened = promises.check_outcome(round)
-    os.truncate(filler, 0)
-    commit_journal(filler)
+    with full_after(call, round.directory, room_bytes):
+        has_happened = promises.check_outcome(round)
     promises.check_every_checkpoint(round, buffer)
     buffer.close()
     return has_happened
+
+
+@contextmanager
+def full_after(call: Callable[[], object], directory: Path, room_bytes: int) -> Iterator[None]:
+    """Attempt the call with so many bytes free. The file system is then full until the block ends."""
+    filler = leave_room(directory, room_bytes)
+    attempt(call, errno.ENOSPC)
+    fill(filler)
+    yield
+    os.truncate(filler, 0)
+    commit_journal(filler)
 
 
 def leave_room(directory: Path, room_bytes: int) -> Path:

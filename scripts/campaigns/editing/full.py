@@ -1,18 +1,15 @@
 """A file system that has room for only a part of the call. The outcome is checked while it is still full."""
 
-import errno
 import itertools
-import os
 import random
 from collections import Counter
 from pathlib import Path
 
-from campaigns.checkpoints.failures import attempt
-from campaigns.checkpoints.full import commit_journal, leave_room
+from campaigns.checkpoints.full import full_after
 from campaigns.editing import promises
 from campaigns.editing.cases import originals
 from campaigns.editing.history import Round
-from campaigns.full import fill, mounted_small
+from campaigns.full import mounted_small
 from campaigns.system import BrokenPromise, apart
 
 _MOST_ROOM_BYTES = 1 << 18  # A call needs about so much.
@@ -34,11 +31,7 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
 
 def _scenario(round: Round, room_bytes: int) -> bool:
     buffer, call = round.prepare_call()
-    filler = leave_room(round.directory, room_bytes)
-    attempt(call, errno.ENOSPC)
-    fill(filler)
-    rows, has_happened = promises.check_outcome(round)
-    os.truncate(filler, 0)
-    commit_journal(filler)
+    with full_after(call, round.directory, room_bytes):
+        rows, has_happened = promises.check_outcome(round)
     promises.check_going_on(round, buffer, rows)
     return has_happened
