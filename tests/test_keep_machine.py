@@ -295,7 +295,8 @@ def columns(steps):
 @pytest.mark.parametrize(
     ("examples", "least_erased_bytes", "small_heap"),
     [
-        (10, 1, 2),
+        (5, 1, 2),
+        pytest.param(20, 1, 2, marks=pytest.mark.slow),
         pytest.param(60, 1, 256, marks=pytest.mark.slow),
         pytest.param(60, 1 << 20, 0, marks=pytest.mark.slow),
     ],

@@ -145,7 +145,7 @@ class AgentsMachine(Machine):
 @pytest.mark.parametrize(
     ("machine", "examples"),
     [
-        (Machine, 20),
+        (Machine, 10),
         *(pytest.param(each, 40, marks=pytest.mark.slow) for each in (Machine, PackedMachine, AgentsMachine)),
     ],
 )

@@ -99,15 +99,19 @@ def test_the_life_of_a_robots_data_set(tmp_path, monkeypatch):
     exec(ROBOT, names)
     names["buffer"].close()
 
-    with mr.open(f"file://{tmp_path}/public", "r", cache_dir=tmp_path / "cache") as public:
-        raw, cups = public["raw"], public["cups"].read()
+    with (
+        mr.open(f"file://{tmp_path}/public", "r", cache_dir=tmp_path / "cache") as public,
+        mr.open("private.zarr", "r") as private,
+    ):
+        assert list(public.tasks) == ["cups"]
+        raw, cups = private["raw"], public["cups"].read()
         assert cups["obs"]["state"][:, 0].tolist() == [3, 5, 7, 9, 11, 13] * 2 + [np.float32(np.pi)] * 4
         assert cups["instruction"].tolist() == ["stack the cups"] * 12 + ["pour"] * 4
         assert public["cups"].episodes()["operator"].tolist() == ["ours", "ours", ""]
         # No image was encoded again, which would have changed its pixels.
         assert (cups["obs"]["top"][:6] == raw.read(range(3, 15, 2))["obs"]["top"]).all()
         assert (cups["obs"]["top"][12:] == theirs).all()
-    for folder in ("robot.zarr", "public", "lerobot"):
+    for folder in ("robot.zarr", "private.zarr", "public", "lerobot"):
         content = all_bytes(tmp_path / folder)
         assert b"stack the cups" in content and b"badge" not in content and b"guest" not in content
 

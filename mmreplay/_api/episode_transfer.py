@@ -1,5 +1,6 @@
 """The work of `Task.extend_from` with `join`, `transform` or a `keep`, which goes episode by episode."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from fractions import Fraction
@@ -28,7 +29,7 @@ from mmreplay._schema.labels import require_compatible
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import RATE, rate_to_adopt, require_same_rate, thinned_rate
 from mmreplay._util.arrays import Ids
-from mmreplay.errors import ArgumentError, StorageError
+from mmreplay.errors import ArgumentError, DataWarning, StorageError
 
 
 def transfer_episodes(
@@ -58,6 +59,7 @@ class _EpisodeTransfer:
         self._source_attrs = self._origin.log().current_attrs()
         self._selection_stride: Fraction | None = Fraction(1)
         self._strides = StrideTally()  # Those of a transform's results so far, in the source's steps.
+        self._is_whole: set[bool] = set()  # What has held of the episodes for a `keep` so far.
 
     def run(self, only_new: bool) -> int:
         with self._reading, self._dest.guard:
@@ -70,6 +72,13 @@ class _EpisodeTransfer:
             with self._reading:
                 episode = next(episodes, None)
             if episode is None:
+                if self._is_whole == {False}:
+                    warnings.warn(
+                        f"nothing was copied, since task {self._target.name!r} has a `keep` and takes only "
+                        "whole episodes. Pass join=True to make one of what a selection leaves of each",
+                        DataWarning,
+                        stacklevel=2,
+                    )
                 return count
             with self._dest.guard:
                 with self._naming(episode):
@@ -83,7 +92,9 @@ class _EpisodeTransfer:
         if log.retention is None:
             store_episode(self._dest, episode)
             return episode.length
-        if log.has_windows and not (episode.has_ended and episode.first_position == 0):
+        is_whole = not log.has_windows or (episode.has_ended and episode.first_position == 0)
+        self._is_whole.add(is_whole)
+        if not is_whole:
             return 0
         scoring, values = Scoring(log), conform(episode.values, (episode.length,), log.fields, log.name)
         if log.has_windows:

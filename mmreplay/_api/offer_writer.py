@@ -75,14 +75,21 @@ class OfferWriter:
                 last_ids, lengths = self._offer(scoring, ended)
         return _ids_of_rows(streams, ended, last_ids, lengths)
 
-    def end(self, log: TaskLog, where: Mask | None) -> None:
-        """End and offer the open episodes of the streams in the mask `where`, or of all streams."""
+    def end(self, log: TaskLog, where: Mask | None) -> Ids:
+        """End and offer the open episodes of the streams in the mask `where`, or of all streams.
+
+        Return for each stream the id that its episode's last step has got, or -1.
+        """
+        last_ids = np.full(len(self._open), -1)
         if log.fields:
             with system.own_lock(self._locks):
                 scoring = self._follow(log)
                 with self._all_or_nothing():
                     streams = range(len(self._open)) if where is None else np.flatnonzero(where).tolist()
-                    self._offer(scoring, [self._close(stream, row=0) for stream in streams])
+                    last_ids[streams] = self._offer(scoring, [self._close(each, row=0) for each in streams])[
+                        0
+                    ]
+        return last_ids
 
     def forget(self) -> None:
         """Drop the open episodes, so that each stream's next step begins one. They are never offered."""

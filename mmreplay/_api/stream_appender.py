@@ -140,14 +140,14 @@ class StreamAppender:
                 return self.add_one(arrays, may_hold_tensors=False)
         return int(self.convert_and_add(values, (), envs=None)[0])
 
-    def end(self, where: NDArray[np.bool_] | None) -> None:
-        """End the open episodes of the streams in the mask `where`, or of all streams."""
+    def end(self, where: NDArray[np.bool_] | None) -> Ids:
+        """End the open episodes of the streams in the mask `where`, or of all. Return the last ids."""
         self._require_open()
         if self._offers is not None:
-            self._offers.end(self._task.refresh_to_append(), where)
-            return
+            return self._offers.end(self._task.refresh_to_append(), where)
         flags = None if where is None else where.view(np.uint8)
         _end_episodes(self._task, self._streams, flags, abandon=False)
+        return self.last_ids()
 
     def cut(self) -> None:
         """Leave every stream's open episode without an end, so that its next step begins a new one."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmreplay._api.base.task import ended_ids
 from mmreplay._api.handles import TaskHandle
 from mmreplay._api.stream_appender import StreamAppender
 from mmreplay._schema.conversion import checked_mask, checked_num_envs, count_steps, merge_keywords
@@ -118,13 +119,18 @@ class Writer(Closing):
             leading
         )
 
-    def end_episode(self, where: ArrayLike | None = None) -> None:
+    def end_episode(self, where: ArrayLike | None = None) -> Any:
         """End the open episodes without setting a flag in the data.
 
         Args:
             where: A mask of the environments whose episodes end. By default they all do.
+
+        Returns:
+            The id of the episode's last step, or with `num_envs` one for each environment. It is -1 outside
+            the mask, if there is no step, and if a `keep` has refused the episode.
         """
-        self._appender.end(checked_mask(where, self._num_envs))
+        mask = checked_mask(where, self._num_envs)
+        return ended_ids(self._appender.end(mask), mask, self._num_envs)
 
     def close(self) -> None:
         """Stop writing, and leave the open episodes cut.

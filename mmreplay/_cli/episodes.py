@@ -224,6 +224,8 @@ def copy(
                 target = other.task(name, jumps=jumps)
             count = target.extend_from(source, only_new=append, join=join)
             say(f"copied {count} steps to task {name!r} in {dest}")
+            if steps is not None and not join:
+                say("an episode that has lost steps is not whole there; --join would make it so")
 
 
 def _steps_to_copy(

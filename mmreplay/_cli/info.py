@@ -160,9 +160,9 @@ def _task_rows(task: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if task["discarded_steps"]:
         yield "discarded", f"{task['discarded_steps']:,} of those steps"
     if task["erased_steps"]:
-        yield "erased", f"{task['erased_steps']:,} other steps"
+        yield "erased", f"{task['erased_steps']:,} steps, not counted above"
     if task["displaced_steps"]:
-        yield "displaced", f"{task['displaced_steps']:,} other steps, which wait to be erased"
+        yield "displaced", f"{task['displaced_steps']:,} steps, not counted above, which wait to be erased"
     if keep := task["keep"]:
         yield "keep", f"{keep['rule']}, of {keep['offered']:,} {keep['unit']}s offered"
     if task["episodes"] is None:

@@ -89,7 +89,7 @@ def publish(path: str, url: str, **options: Any) -> None:
     with _open_to_copy(path) as buffer, progress_bar("publishing", in_bytes=True) as show:
         done = buffer.publish(url, progress=show, **options)
     total, sent = decimal(done.total_bytes), decimal(done.sent_bytes)
-    say(f"{redact_url(url)}: published {total}, of which {sent} was sent")
+    say(f"{redact_url(url)}: published {total}, and sent {sent} to do so")
 
 
 @click.command()

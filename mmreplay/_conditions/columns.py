@@ -82,7 +82,10 @@ class StepColumns(Mapping[str, Any]):
         try:
             is_group = self._steps.paths_under(path) != [path]
         except ArgumentError as error:
-            raise ArgumentError(f"{error}. For a label or a column of episodes(), pass episodes=") from None
+            raise ArgumentError(
+                f"{error}, and there is {POSITIONS} too. For a label or a column of episodes(), pass "
+                "episodes= (in the shell, --where)"
+            ) from None
         if is_group or not fields[path].form.is_filterable:
             raise group_or_ragged_error(path)
         return path

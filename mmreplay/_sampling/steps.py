@@ -257,6 +257,7 @@ class Steps(Protocol):
     mutable_paths: tuple[Path, ...] = ()  # An update can change these fields at any moment.
     is_retired: bool = False  # Whether no later call will use this object, so caching for it is pointless.
     erased: IdRuns = NO_RUNS  # The steps that have no values any more. Gathering one raises an `IdError`.
+    stores_only_ended: bool = False  # It is true if a `keep` takes the steps when their episode ends.
     has_windows: bool = True  # It is false if the task keeps single steps.
 
     @property
@@ -363,9 +364,9 @@ class Steps(Protocol):
         """Return the stored range, or raise an `EmptyError` if the task has no steps."""
         start, stop = bounds = self.bounds()
         if start == stop:
-            raise EmptyError(
-                f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)", self.name
-            )
+            hint = ". Its `keep` stores steps when their episode ends" if self.stores_only_ended else ""
+            message = f"task {self.name!r} is empty; add steps first, or wait for them with task.wait(n)"
+            raise EmptyError(message + hint, self.name)
         if not self.fields:
             raise StaleRead  # The first steps have come since this object was made.
         return bounds

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmreplay._api.base.task import ended_ids
 from mmreplay._schema import conversion
 from mmreplay._schema.conversion import encode_images, size_in_bytes
 from mmreplay._schema.fields import Field
@@ -163,8 +164,8 @@ class ShardedWriter(Closing):
         # The write may begin with steps that `add` had left waiting.
         return ids[len(ids) - math.prod(leading) :].reshape(leading)
 
-    def end_episode(self, where: ArrayLike | None = None) -> None:
-        """End the open episodes, or those of the mask `where`, and wait for the shard."""
+    def end_episode(self, where: ArrayLike | None = None) -> Any:
+        """End the open episodes, or those of the mask `where`. Wait, and return the last ids."""
         mask = conversion.checked_mask(where, self.num_envs)
         with self._lock:
             self._require_open()
@@ -172,6 +173,7 @@ class ShardedWriter(Closing):
             self._ended |= ends
             self._send(ends=ends)
             self._raise_loss()
+            return ended_ids(self._acknowledged_ids(), mask, self.num_envs)
 
     def flush(self) -> None:
         """Send the waiting steps. Raise an error if any step since the last acknowledgement may be lost."""

@@ -161,6 +161,50 @@ def test_the_rate_follows_the_steps(buffer, source, kept, fps, by_transform):
         assert len(buffer["wrong"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("change", "fps"),
+    [
+        (lambda e: {"obs": e["obs"][::2], "frame": np.arange(30)}, 15),
+        (lambda e: {"obs": np.radians(e["obs"][::2] + 0.5), "frame": np.arange(30)}, None),
+        (lambda e: {"obs": e["obs"][::3] * 2}, None),
+        (lambda e: {"obs": e["obs"][::2], "other": e["obs"][:30]}, None),
+    ],
+)
+def test_a_new_value_that_looks_like_an_old_one_gives_no_wrong_rate(buffer, change, fps):
+    source, copy = buffer.task("raw", attrs={"fps": 30}), buffer.task("copy")
+    source.extend(frame=np.arange(60), obs=np.arange(60, dtype="f"), terminals=np.arange(60) == 59)
+    copy.extend_from(source, transform=change)
+    assert copy.attrs.get("fps") == fps
+
+
+@pytest.mark.parametrize(
+    ("where", "fps"),
+    [
+        (lambda steps: (steps["episode_positions"] % 3 == 0) | steps["terminals"], 10),
+        (lambda steps: (steps["episode_positions"] % 2 == 0) | steps["terminals"], 15),
+        (lambda steps: steps["obs"] > 0.45, None),
+    ],
+)
+def test_the_last_step_does_not_hide_the_rate_and_a_random_half_has_none(buffer, where, fps):
+    source, copy = buffer.task("raw", attrs={"fps": 30}), buffer.task("copy")
+    source.extend(obs=np.random.default_rng(0).random(240), terminals=np.arange(240) % 60 == 59)
+    copy.extend_from(source.select(where), join=True)
+    assert copy.attrs.get("fps") == fps
+
+
+@pytest.mark.parametrize("order", [slice(None, None, -1), [1, 2, 0]])
+def test_the_names_of_elements_follow_a_transform(buffer, order):
+    names = np.array(list("abc"))
+    source = buffer.task("raw", fields={"obs": mr.Field(3, "float32", names=names)})
+    source.extend(obs=[[0, 0, 0], [1, 2, 3], [6, 4, 5]])
+    copy = buffer.task("copy")
+    for _ in range(2):
+        assert copy.extend_from(source, transform=lambda e: {"obs": e["obs"][:, order]}) == 3
+    assert copy.fields["obs"].names == tuple(names[order])
+    with pytest.raises(errors.ArgumentError, match="the same, in another order"):
+        copy.extend_from(source, transform=lambda e: e)
+
+
 def test_a_lerobot_export_has_the_lower_rate(buffer, source, tmp_path):
     extra("av")
     parquet = extra("pyarrow.parquet")

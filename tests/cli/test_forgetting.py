@@ -131,7 +131,7 @@ def test_info_and_the_report_count_only_what_is_stored(run, task, tmp_path):
         assert all(offered in each and "Best(" in each and "capacity 15" in each for each in (text, page))
         assert "5 steps that its keep has displaced" in run("purge", status=1)
     else:
-        assert "erased 25 other steps" in text and "25 other steps are erased" in page
+        assert "erased 25 steps, not counted above" in text and "25 other steps are erased" in page
 
 
 def test_the_other_commands_see_only_what_is_stored(run, task, tmp_path):

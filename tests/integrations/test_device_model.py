@@ -53,6 +53,7 @@ def machine_for(base, device):
 
 
 @pytest.mark.filterwarnings("ignore:.*is fully deduplicated for up to")
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("base", [test_machine.Machine, test_machine.PackedMachine])
 def test_a_device_behaves_like_the_host(tiny_chunks, monkeypatch, base, device):
@@ -61,6 +62,6 @@ def test_a_device_behaves_like_the_host(tiny_chunks, monkeypatch, base, device):
     cover, verdicts = _mirror.Mirror.cover, []
     monkeypatch.setattr(_executor.Mirror, "cover", lambda *a: verdicts.append(cover(*a)) or verdicts[-1])
     run_state_machine_as_test(
-        machine_for(base, device), settings=settings(max_examples=14, stateful_step_count=40)
+        machine_for(base, device), settings=settings(max_examples=20, stateful_step_count=40)
     )
     assert len(verdicts) > 100 and all(verdicts)  # With no writer at work, no batch needs another way.

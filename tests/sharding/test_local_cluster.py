@@ -53,7 +53,7 @@ def test_a_strict_writer_keeps_its_steps_for_a_shard_that_comes_back(path):
             writer.extend(x=[2])
         buffer._cluster.start(1)
         writer.extend(x=[3])
-        writer.end_episode()
+        assert buffer["a"].read(writer.end_episode())["x"] == 3
         assert buffer["a"].read(view=mr.Episode())["x"].tolist() == [[0, 1, 2, 3]]
 
 

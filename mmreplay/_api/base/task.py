@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from mmreplay._api.base.editing import Editable
@@ -18,7 +19,7 @@ from mmreplay._schema.labels import checked_labels
 from mmreplay._schema.roles import Roles
 from mmreplay._schema.semantics import Jumps, TaskSemantics
 from mmreplay._util.arguments import checked_flag, real_number, whole_number
-from mmreplay._util.arrays import Array, Ids, as_ids, copy_to_host
+from mmreplay._util.arrays import Array, Ids, Mask, as_ids, copy_to_host
 from mmreplay._util.classes import PicklesByPublicName
 from mmreplay._util.frozen import freeze
 from mmreplay._util.retries import LONGEST_NAP_S, polls
@@ -37,11 +38,17 @@ class BaseWriter(Protocol):
     def extend(self, steps: Mapping[str, Any] | None = None, /, **values: Any) -> Ids:
         """Store consecutive steps, and return their ids."""
 
-    def end_episode(self, where: ArrayLike | None = None) -> None:
-        """End the open episodes of the environments in the mask `where`, or of all."""
+    def end_episode(self, where: ArrayLike | None = None) -> Any:
+        """End the open episodes of the environments in the mask `where`, or of all. Return their last ids."""
 
     def close(self) -> None:
         """Stop writing, and leave the open episodes cut: they get no end, and no more steps."""
+
+
+def ended_ids(last_ids: Ids, where: Mask | None, num_envs: int | None) -> Any:
+    """Return the result of a writer's `end_episode`, given each stream's last id."""
+    ids = last_ids if where is None else np.where(where, last_ids, -1)
+    return int(ids[0]) if num_envs is None else ids
 
 
 class Sink(metaclass=PicklesByPublicName):
@@ -91,9 +98,13 @@ class Sink(metaclass=PicklesByPublicName):
         """
         return self._writer.extend(steps, **values)
 
-    def end_episode(self) -> None:
-        """End the open episode, if there is one, without setting a flag in the data."""
-        self._writer.end_episode()
+    def end_episode(self) -> int:
+        """End the open episode, if there is one, without setting a flag in the data.
+
+        Returns:
+            The id of the episode's last step. It is -1 if there is none, or if a `keep` has refused it.
+        """
+        return int(self._writer.end_episode())
 
     @abstractmethod
     def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False) -> BaseWriter:

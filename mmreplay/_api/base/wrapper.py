@@ -122,9 +122,9 @@ class SourceWrapper(Source, Sink):
         """Store consecutive steps in the task's own stream, as `Task.extend` does."""
         return self._task("extend").extend(steps, **values)
 
-    def end_episode(self) -> None:
-        """End the open episode of the task's own stream."""
-        self._task("end_episode").end_episode()
+    def end_episode(self) -> int:
+        """End the open episode of the task's own stream, and return the id of its last step."""
+        return self._task("end_episode").end_episode()
 
     def writer(self, num_envs: int | None = None, *, cut_on_jump: bool = False, **options: Any) -> BaseWriter:
         """Return a writer for the task. The arguments are those of the task's own `writer`."""

@@ -108,6 +108,11 @@ class BufferDirectory:
             return True
         if others and self.directory.has(LOCK_FILE, 0):  # This is a buffer that has lost its catalog.
             raise self.directory.failure(ENOENT, ZARR_JSON)
+        if {"manifests", "objects"} <= set(others):
+            raise FormatError(
+                f"{self.path} holds backups or a publication, and is not an mmreplay buffer; restore it, or "
+                f'open file://{os.path.abspath(self.path)} in mode "r"'
+            )
         if others:
             raise FormatError(
                 f"{self.path} is not an mmreplay buffer, and holds other files (such as {min(others)!r}); "

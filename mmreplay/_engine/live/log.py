@@ -67,6 +67,7 @@ class TaskLog(Steps):
         self.mutable_paths = tuple(layout.mutable_fields if layout else ())
         self.retention = record.retention  # The task's `keep`, if it has one.
         self.has_windows = not (self.retention and self.retention.keep.unit == "step")
+        self.stores_only_ended = self.retention is not None and self.has_windows
         self.edition = edition_of(record, cursor)
         self.erased_steps = erased or read_erased(cursor.locks.directory, record)
         self.erased = self.erased_steps.listed

@@ -139,6 +139,13 @@ def test_an_erased_step_keeps_no_frame_of_an_evicted_one(buffer, url):
     assert episodes_at(url, range(3)) == [2]
 
 
+def test_opening_a_publication_by_its_path_names_the_url(buffer, tmp_path):
+    buffer.task("a").extend(numbered(0, 3))
+    buffer.publish(tmp_path / "public")
+    with pytest.raises(errors.FormatError, match=f"open file://{tmp_path}/public "):
+        mr.open(tmp_path / "public", "r")
+
+
 def test_publishing_again_sends_the_change_and_removes_the_rest(buffer, url):
     task = buffer.task("a")
     noise = np.random.default_rng(0).integers(0, 256, (200, 4096), np.uint8)

@@ -17,7 +17,7 @@ from mmreplay._api import offer_writer, offering
 from mmreplay._engine.editing import erasing
 from mmreplay._engine.live import ranking
 from mmreplay._engine.live.log import TaskLog
-from mmreplay.errors import AmbiguityError, ArgumentError, IdError, StorageError
+from mmreplay.errors import AmbiguityError, ArgumentError, DataWarning, EmptyError, IdError, StorageError
 from tests.engine.editing import secrets
 from tests.engine.editing.secrets import LENGTH, episodes_in, traces
 from tests.helpers import FORK, PATIENCE_S, assert_frequencies, die, finish, start
@@ -94,6 +94,7 @@ def test_a_reservoir_gives_each_episode_the_same_chance(path, monkeypatch):
     assert_frequencies(drawn, dict.fromkeys(range(12), 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["episode", "step"])
 def test_a_reservoir_stays_even_through_writers_restarts_and_kills(path, monkeypatch, unit):
     """Each quarter of each run's offers must have its share. The count of offers tells what a kill took."""
@@ -272,6 +273,25 @@ def test_a_reader_that_attaches_during_an_erasure_gets_no_displaced_episode(buff
         before(erasing, "commit", lambda: (may_go_on.set(), thread.join()))  # The start has just moved.
         task.extend(episode(3, length=3, reward=3))
     assert seen == [1, 3, 3, 3] and task.start == 4
+
+
+def test_end_episode_returns_the_id_that_labels_the_episode(buffer):
+    for task in (buffer.task("plain"), buffer.task("best", 2, keep=mr.Best())):
+        task.extend(number=[0, 0], rewards=[1.0, 1.0])
+        task.label(task.end_episode(), operator="me")
+        assert task.episodes()["operator"].tolist() == ["me"]
+        writer = task.writer(3)
+        writer.add(number=[1, 2, 3], rewards=[0.0, 5.0, 9.0])
+        assert writer.end_episode([True, True, False]).tolist() == ([-1, 3, -1] if task.keep else [2, 3, -1])
+
+
+def test_it_says_why_it_has_taken_nothing(buffer):
+    source, task = buffer.task("source"), buffer.task("memory", 10, keep=mr.Reservoir())
+    source.extend(episode(0, length=4))
+    with pytest.warns(DataWarning, match="join=True"):
+        assert task.extend_from(source.select("episode_positions >= 1")) == 0
+    with pytest.raises(EmptyError, match="when their episode ends"):
+        task.sample(1)
 
 
 def test_best_scores_only_what_follows_a_jump(buffer):

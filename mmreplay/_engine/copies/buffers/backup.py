@@ -136,8 +136,8 @@ def claim(repository: BackupRepository, buffer_uid: str) -> int:
     # never finished its first backup, so what it has left may be taken over.
     if last_uid != buffer_uid and (numbers or (owner is None and repository.objects())):
         raise ArgumentError(
-            f"{repository.name} holds the backups of another buffer, which this one would displace; restore "
-            "from it, or use another URL"
+            f"{repository.name} holds the backups of another buffer, or its publication, which this one "
+            "would displace; restore from it, or use another URL"
         )
     if not numbers:
         repository.require_no_other_files()

@@ -15,16 +15,18 @@ from mmreplay._util.arrays import Ids
 
 _LONGEST_PERIOD = 30  # The most gaps in a pattern that is recognized.
 _LEAST_REPEATS = 3  # Gaps that repeat less often than this may be pauses.
+_LEAST_EQUAL = 0.75  # If this share of the gaps are equal, the others are pauses that were dropped.
 
 
 def stride_of(gaps: Ids) -> Fraction | None:
     """Return the stride of one episode, given the distance from each kept step to the next."""
-    for period in range(1, min(len(gaps) // _LEAST_REPEATS, _LONGEST_PERIOD) + 1):
-        if np.array_equal(gaps[period:], gaps[:-period]):
-            return Fraction(int(gaps[:period].sum()), period)
-    # If most gaps are the smallest one, then the others are pauses that were dropped.
-    if len(gaps) and 2 * np.count_nonzero(gaps == gaps.min()) > len(gaps):
-        return Fraction(int(gaps.min()))
+    # An episode's last step is often kept whatever its position.
+    regular = gaps[:-1] if len(gaps) > _LEAST_REPEATS else gaps
+    for period in range(1, min(len(regular) // _LEAST_REPEATS, _LONGEST_PERIOD) + 1):
+        if np.array_equal(regular[period:], regular[:-period]):
+            return Fraction(int(regular[:period].sum()), period)
+    if len(gaps) and np.mean(gaps == np.median(gaps)) >= _LEAST_EQUAL:
+        return Fraction(int(np.median(gaps)))
     return None
 
 

@@ -16,6 +16,7 @@ from mmreplay._engine.copies.steps.episode_source import CopiedEpisode
 from mmreplay._engine.copies.steps.strides import stride_of
 from mmreplay._engine.live.log import TaskLog
 from mmreplay._schema.conversion import PreEncoded, count_steps, encode_images, first_leaf, infer_fields
+from mmreplay._schema.element_names import Names, describe_conflict
 from mmreplay._schema.fields import Field, checked_fields, have_same_encoding, is_plain, is_text
 from mmreplay._schema.flags import END_FLAGS
 from mmreplay._schema.roles import Roles, with_usual_flags
@@ -74,6 +75,13 @@ class TransformResult:
         values = dict(self._values)
         for path in values.keys() & fields.keys():
             values[path] = self._with_known_files(path, fields[path])
+            ours = fields[path].names
+            theirs = ours and self.element_names(path)
+            if ours and theirs and theirs != ours and sorted(theirs) == sorted(ours):
+                conflict = describe_conflict(
+                    path, ours, theirs, f"task {dest.name!r}", "the transform's result"
+                )
+                raise ArgumentError(f"{conflict}; have the transform put them into the task's order")
         identity, _ = self._episode.identities[0]
         last = transformed_fingerprints(dest, self._episode.identities[-1:, 1])
         earlier = splitmix64(last.astype(np.uint64) + np.arange(1, self.length, dtype=np.uint64))
@@ -102,16 +110,37 @@ class TransformResult:
     def stride(self) -> Fraction | None:
         """Return how many of the given steps pass for each step of the result, or None if that is unknown.
 
-        If the length has changed, a field that the function has passed on shows which steps it has kept.
+        If the length has changed, the fields that the function has passed on show which steps it has kept.
+        They must all agree.
         """
         if self.length == self._episode.length:
             return Fraction(1)
+        strides = set()
         for path, field in self._source.fields.items():
-            if field.form.has_fixed_shape:
-                for value in self._values.values():
-                    gaps = _gaps_between(value, self._given[path]) if _is_exact(value, field) else None
-                    if gaps is not None:
-                        return stride_of(gaps)
+            for value in self._values.values() if field.form.has_fixed_shape else ():
+                if not _is_exact(value, field):
+                    continue
+                # A counter that is numbered anew would look like the episode's first steps.
+                may_be_counter = field.dtype.kind in "iu" and np.array_equal(
+                    value, self._given[path][: len(value)]
+                )
+                if path in self._views_of(value) or not may_be_counter:
+                    gaps = _gaps_between(value, self._given[path])
+                    strides |= set() if gaps is None else {stride_of(gaps)}
+        return strides.pop() if len(strides) == 1 else None
+
+    def element_names(self, path: Path) -> Names | None:
+        """Return the source's names for a value's elements in their new order, if it shows that order."""
+        value = self._values[path]
+        for origin, field in self._source.fields.items():
+            if (
+                field.names
+                and _is_exact(value, field)
+                and (origin == path or origin in self._views_of(value))
+            ):
+                order = _element_order(value, self._given[origin])
+                if order is not None:
+                    return tuple(field.names[index] for index in order)
         return None
 
     # The fields and roles for a task that has none yet
@@ -133,6 +162,8 @@ class TransformResult:
             found = self._origin_of(path, value)
             if found is not None:
                 fields[path], origins[path] = self._source.fields[found], found
+                if names := self.element_names(path):
+                    fields[path] = replace(fields[path], names=names)
         rest = {path: value for path, value in values.items() if path not in fields}
         if rest:
             fields |= infer_fields(rest, (self.length,), told)
@@ -235,12 +266,31 @@ def _digests(rows: Array) -> list[bytes]:
 def _gaps_between(kept: Array, given: Array) -> Ids | None:
     """Return how far apart the neighbours among the `kept` rows lay among the `given` ones.
 
-    Rows that occur several times tell nothing. Return None if too few rows are left, or if they are out of
-    order.
+    Rows that occur several times tell nothing. Return None if a row is new, if too few tell their place, or
+    if they are out of order.
     """
     places: dict[bytes, int] = {}
     for place, digest in enumerate(_digests(given)):
         places[digest] = -1 if digest in places else place
-    found = np.array([places.get(digest, -1) for digest in _digests(kept)], np.int64)
+    digests = _digests(kept)
+    if not places.keys() >= set(digests):
+        return None
+    found = np.array([places[digest] for digest in digests], np.int64)
     gaps: Ids = np.diff(found)[(found[1:] >= 0) & (found[:-1] >= 0)]
     return gaps if len(gaps) and 2 * len(gaps) >= len(kept) - 1 and (gaps > 0).all() else None
+
+
+def _element_order(kept: Array, given: Array) -> Ids | None:
+    """Return the given vectors' element for each of the `kept` ones, or None if the values do not show it."""
+    distinct = kept[(np.diff(np.sort(kept), axis=1) != 0).all(axis=1)] if kept.dtype != bool else kept[:0]
+    if not len(distinct):
+        return None
+    known = set(_digests(given))
+    alike = given[(np.sort(given) == np.sort(distinct[0])).all(axis=1)][:1]
+    for order in (
+        np.arange(kept.shape[1]),
+        *(row.argsort()[distinct[0].argsort().argsort()] for row in alike),
+    ):
+        if known.issuperset(_digests(kept[:, order.argsort()])):
+            return np.asarray(order)
+    return None
