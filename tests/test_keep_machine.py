@@ -122,10 +122,8 @@ class KeepMachine(RuleBasedStateMachine):
         *self.tasks, self.reader = (buffer["task"] for buffer in self.buffers)
         self.writers, self.vector = [self.tasks[0], self.tasks[1].writer()], self.tasks[1].writer(ENVS)
         self.odd = self.reader.select(lambda steps: steps["number"] % 2 == 1)
-        self.forget_open_episodes()
-
-    def forget_open_episodes(self):
         self.open = {stream: [] for stream in (0, 1, "killed", *(("env", env) for env in range(ENVS)))}
+        self.beheaded = set()  # A rewind has taken the beginning of these streams' open episodes.
 
     def teardown(self):
         for buffer in self.buffers:
@@ -152,8 +150,9 @@ class KeepMachine(RuleBasedStateMachine):
         return step
 
     def end(self, stream):
-        if self.open[stream]:
+        if self.open[stream] and stream not in self.beheaded:
             self.model.offer(self.open[stream])
+        self.beheaded.discard(stream)
         self.open[stream] = []
 
     def check_ids(self, steps, ids):
@@ -265,7 +264,8 @@ class KeepMachine(RuleBasedStateMachine):
         listed = self.buffers[2].checkpoints()
         id = self.buffers[handle].rewind(listed[data.draw(st.integers(0, len(listed) - 1))]).id
         self.saved[self.buffers[2].checkpoints()[-1].id], self.model = self.model, deepcopy(self.saved[id])
-        self.forget_open_episodes()
+        self.beheaded |= {stream for stream, steps in self.open.items() if steps}
+        self.open = {stream: [] for stream in self.open}
 
     @invariant()
     def holds_the_best_offers(self):

@@ -142,6 +142,8 @@ class Task:
             digest += 0 if field["mutable"] else (2 * field["number"] + 1) * crc32c(covered)
         if any(copied := self.copied(id)):
             digest += crc32c(struct.pack("<2q", *copied))
+        if "keep" in self.record["task"]:
+            digest -= crc32c(struct.pack("<d", self.score(id)))
         checksum, *words = self.index("links", id, [4])
         previous = self.index("links", id - 1, [4])[0] if id else 0
         assert crc32c(struct.pack("<q5I", id, digest % 2**32, *words, previous)) == checksum
@@ -151,6 +153,40 @@ class Task:
                 checksum += (2 * field["number"] + 1) * crc32c(value.tobytes()) if field["mutable"] else 0
             assert self.index(f"mutable-checksums-{self.layout['mutable_checksums']}", id) == checksum % 2**32
         return values
+
+    def score(self, id):
+        return float(self.plain("_index/scores", id, self.layout["index_chunk_rows"], (), "float64"))
+
+    def held_ids(self):
+        """Return the ids of the steps that are neither erased nor displaced."""
+        ids, keep = list(self.ids), self.record["task"].get("keep")
+        if erased := self.layout.get("erased"):
+            content = self.read(f"_index/erased-{erased['number']}/c.0.0")
+            assert zlib.crc32(content) == erased["crc"]
+            ids = [id for id in ids if all(not a <= id < b for a, b in struct.iter_unpack("<2q", content))]
+        if keep is None:
+            return ids
+        offers, cutoff = [], keep["cutoff"]
+        for id in ids:
+            goes_on = keep["unit"] == "episode" and offers and offers[-1][-1] == id - 1
+            if (
+                goes_on
+                and self.score(id) == self.score(id - 1)
+                and not self.index("links", id - 1, [4])[3] >> 31
+            ):
+                offers[-1].append(id)
+            else:
+                offers.append([id])
+        if cutoff and self.ids.start < cutoff["stop"]:
+            offers = [
+                each for each in offers if each[0] < cutoff["stop"] or self.score(each[0]) > cutoff["score"]
+            ]
+        held = []
+        for offer in sorted(offers, key=lambda each: -self.score(each[0])):
+            if len(held) + len(offer) > keep["capacity"]:
+                break
+            held += offer
+        return sorted(held)
 
     def copied(self, id):
         """Return the (identity, fingerprint) of a copied step, or zeros for any other."""

@@ -16,7 +16,17 @@ from tests.releases import reader
 from tests.releases.contents import contents, narrowest
 from tests.releases.make import PICKLED, PICKLED_SINCE_2, make
 
-NOT_YET_ARCHIVED = {"identities", "jumps-allowed", "note-journals", "roles", "whole-updates"}
+NOT_YET_ARCHIVED = {
+    "identities",
+    "jumps-allowed",
+    "note-journals",
+    "roles",
+    "whole-updates",
+    "element-names",
+    "erased",
+    "keep",
+    "rewrites",
+}
 """The features that the archive of the next release must have."""
 
 
@@ -86,6 +96,21 @@ def test_pickled_options_load_and_a_pass_goes_on(stored, version):
     assert options == PICKLED
     with mr.open(stored / "closed", "r") as buffer:
         assert buffer["all"].sample(40, pick=shuffled)["ids"].tolist() == rest
+
+
+@pytest.mark.parametrize("keep", [None, mr.Best(), mr.Reservoir(), mr.Reservoir(unit="step")])
+def test_the_specification_is_enough_to_read_an_edited_task(buffer, tmp_path, keep):
+    task = buffer.task("a", 100 if keep is None else 12, keep=keep)
+    for number in range(30):
+        task.extend(text=[f"episode {number}"] * 3, rewards=[0, 0, number * 7 % 11], terminals=[0, 0, 1])
+        if number == 20:
+            task.discard([] if keep else 4)
+            task.purge()
+    task.rewrite(task[0]["ids"], text="corrected")
+    buffer.flush()
+    read, wanted = reader.tasks(lambda name: (tmp_path / "replay.zarr" / name).read_bytes())["a"], task.read()
+    assert read.held_ids() == wanted["ids"].tolist()
+    assert [read.step(id)["text"] for id in read.held_ids()] == wanted["text"].tolist()
 
 
 @pytest.mark.parametrize("source", ["closed", "backup"])

@@ -8,7 +8,7 @@ import mmreplay as mr
 from mmreplay import errors
 from mmreplay._engine.durability import store
 from mmreplay._engine.durability.commit import commit
-from mmreplay._engine.live import log as log_module
+from mmreplay._engine.live import appender_setup
 from mmreplay._kernel import core
 from mmreplay._util import system
 from tests.helpers import (
@@ -71,7 +71,7 @@ def test_evictions_do_not_wait_for_the_time(path, sync_every):
 @pytest.mark.parametrize("steps_a_call", [1, 8])
 @pytest.mark.slow
 def test_a_writer_does_not_outrun_slow_commits(path, monkeypatch, sync_every, steps_a_call):
-    monkeypatch.setattr(log_module, "_LEAST_BACKLOG_BYTES", 2 << 20)
+    monkeypatch.setattr(appender_setup, "_LEAST_BACKLOG_BYTES", 2 << 20)
     monkeypatch.setattr(store, "commit", lambda *a, **k: (time.sleep(0.2), commit(*a, **k)))
     with mr.open(path, sync_every=sync_every) as buffer:
         task = buffer.task("a", capacity=16, fields=numbered_fields(16_384))
