@@ -76,6 +76,7 @@ def laid_out(rng):
 
 
 @pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.slow
 def test_no_combination_of_layouts_gives_a_wrong_task(tmp_path, name):
     for seed in range(8):
         arrays, whole, tails, is_plain = laid_out(np.random.default_rng([seed, *name.encode()]))

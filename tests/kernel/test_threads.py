@@ -182,6 +182,7 @@ def test_other_threads_run_meanwhile(task):
 
 
 @linux_only
+@pytest.mark.slow
 def test_callers_share_them_while_chunks_are_evicted_and_the_process_forks(buffer, task, monkeypatch):
     monkeypatch.setenv("MMREPLAY_NUM_THREADS", "4")
     done = threading.Event()

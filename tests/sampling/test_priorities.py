@@ -140,6 +140,7 @@ def test_priorities_outlast_a_kill_and_lost_ones_become_the_largest(path):
             assert_tree_is_right(buffer["a"])
 
 
+@pytest.mark.slow
 def test_actors_and_learners_are_killed(path):
     def act():
         task = mr.open(path, sync_every=0.05)["a"]

@@ -79,6 +79,7 @@ def test_best_holds_what_a_sort_gives(tmp_path_factory, offers, capacity, lowest
         assert task.offered == len(offers) and buffer.verify() == []
 
 
+@pytest.mark.slow
 def test_a_reservoir_gives_each_episode_the_same_chance(path, monkeypatch):
     """The episodes come from two writers, over three runs. Algorithm R gives each a chance of 4 in 12."""
     monkeypatch.undo()
@@ -142,6 +143,7 @@ def test_a_seed_and_a_checkpoint_repeat_the_sample(tmp_path):
     assert samples[0] == samples[1] != samples[2]
 
 
+@pytest.mark.slow
 def test_every_kind_of_field_is_kept_and_the_displaced_are_erased(buffer, tmp_path):
     task = buffer.task("robot", 3 * LENGTH, keep=mr.Best(), fields=secrets.fields())
     order = [3, 0, 5, 1, 8, 2, 7, 4, 6]
@@ -458,6 +460,7 @@ def test_what_cannot_work_is_refused_by_name(buffer, tmp_path):
     assert "new" not in buffer and buffer.task("best").keep == mr.Best("score") and len(best) == 1
 
 
+@pytest.mark.slow
 def test_the_disk_stays_near_the_live_bytes(buffer, monkeypatch):
     monkeypatch.undo()
     task, most = buffer.task("memory", 200, keep=mr.Reservoir()), 0

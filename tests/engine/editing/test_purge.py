@@ -236,6 +236,7 @@ def test_a_reader_that_has_not_seen_the_discard_does_not_count_the_steps(buffer,
         assert len(reader) == 2 * LENGTH
 
 
+@pytest.mark.slow
 def test_a_writer_in_another_process_goes_on_in_the_new_files(buffer, task):
     record(task, range(40))
 

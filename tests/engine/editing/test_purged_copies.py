@@ -149,6 +149,7 @@ def test_the_staged_files_of_a_killed_rewind_go_too(buffer, task):
 @pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2])
 @pytest.mark.parametrize("is_first_edit", [True, False])
 @pytest.mark.parametrize("edit", [purge, lambda task, id: task.rewrite(id, number=0)])
+@pytest.mark.slow
 def test_a_copy_that_straddles_an_edit_is_refused_and_can_be_repaired(
     buffer, tiny_chunks, tmp_path, copy, is_first_edit, edit
 ):

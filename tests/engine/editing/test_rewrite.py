@@ -48,6 +48,7 @@ def test_every_kind_of_field_gets_its_new_values_and_loses_the_old_bytes(buffer,
 
 @settings(max_examples=25)
 @given(st.data())
+@pytest.mark.slow
 def test_shared_frames_stay_right_whichever_steps_are_rewritten(tmp_path_factory, data):
     """With three kinds of frame, most are shared: within a stack, with `next_obs`, and between steps."""
     stacks = st.lists(st.integers(0, 2), min_size=3, max_size=3)
