@@ -71,18 +71,19 @@ class ColumnSet:
         On tmpfs that would fill them, and kill the process if there is no room.
         """
         if self.cursor.frozen and self.erased.count(start, stop):
-            core.Gatherer(self.cursor, (("rows",),), (self[array],)).gather(
-                self.readable_ids(start, stop), [out]
-            )
+            self._rows_gatherer(array).gather(self.readable_ids(start, stop), [out])
         else:
             self[array].read(start, stop, out)
 
     def take(self, array: ArraySpec, ids: Ids) -> Array:
         """Return stored steps' rows of an array. For packs, those are the rows of their indexes."""
-        gatherer = core.Gatherer(self.cursor, (("rows",),), (self[array],))
+        gatherer = self._rows_gatherer(array)
         rows = gatherer.allocate(ids.shape)
         gatherer.gather(ids, rows)
         return rows[0]
+
+    def _rows_gatherer(self, array: ArraySpec) -> core.Gatherer:
+        return core.Gatherer(self.cursor, (("rows",),), (self[array],))
 
     def write_blank(self, array: ArraySpec, id: int) -> None:
         """Write a blank row for a step whose row nothing needs, in order to create its chunk."""

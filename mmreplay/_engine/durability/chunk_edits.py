@@ -27,7 +27,7 @@ from mmreplay._util.id_runs import IdRuns
 from mmreplay.errors import DamagedError, StorageError
 
 UNFINISHED_CHUNK = f"{RUNTIME}/edited-chunk"
-_PAGE_BYTES = 4096  # File systems give a file its space in blocks of this size.
+PAGE_BYTES = 4096  # File systems give a file its space in blocks of this size.
 _WINDOW_BYTES = 1 << 20  # So much of a file is in memory at a time.
 _ABSENT = -1
 
@@ -49,7 +49,7 @@ class ChunkEdit:
         """Return whether the file has anything but zeros where the new one would have nothing."""
         with _open(self._directory, self.name, "rb") as file:
             size_bytes = os.fstat(file.fileno()).st_size
-            kept, _ = self._kept_bytes(file)
+            kept, _ = self._kept_bytes(file, size_bytes)
             dead = kept.gaps(self._array.chunk_bytes if self._array.lanes else 0, size_bytes)
             return any(window.any() for _, window, _ in _windows(file, dead, skips_holes=True))
 
@@ -72,8 +72,8 @@ class ChunkEdit:
         root.directory.remove([target])
         root.directory.write([target], [b""])
         with _open(self._directory, self.name, "rb") as old, _open(root.directory, target, "r+b") as file:
-            kept, index = self._kept_bytes(old, new)
             size_bytes = os.fstat(old.fileno()).st_size
+            kept, index = self._kept_bytes(old, size_bytes, new)
             for offset, window, pages in _windows(old, kept):
                 for start, stop in pages:
                     file.seek(offset + start)
@@ -112,13 +112,14 @@ class ChunkEdit:
         file.seek(0)
         file.write(index.data)
 
-    def _kept_bytes(self, file: BinaryIO, new: NewRows | None = None) -> tuple[IdRuns, Array | None]:
+    def _kept_bytes(
+        self, file: BinaryIO, size_bytes: int, new: NewRows | None = None
+    ) -> tuple[IdRuns, Array | None]:
         """Return the bytes of the old file that stay, and for a pack its index with only those entries."""
-        array, size_bytes = self._array, os.fstat(file.fileno()).st_size
+        array = self._array
         if not array.lanes:
-            return IdRuns((self._live.runs - self._first_id) * array.field.row_bytes).within(
-                0, size_bytes
-            ), None
+            live_bytes = IdRuns((self._live.runs - self._first_id) * array.field.row_bytes)
+            return live_bytes.within(0, size_bytes), None
         content = os.pread(file.fileno(), array.chunk_bytes, 0).ljust(array.chunk_bytes, b"\xff")
         index = np.frombuffer(bytearray(content), np.int64).reshape(-1, 2)
         first_entry = self._first_id * array.lanes
@@ -166,12 +167,8 @@ def chunks_to_erase(log: TaskLog, array: ArraySpec, steps: IdRuns) -> list[int]:
     # A frame that an earlier step owns may have stayed only for the sake of these steps.
     rows = np.concatenate([steps.within(start, stop).runs, [(start, start + 1), (stop - 1, stop)]])
     firsts, lasts = (rows - (array.rows_kept_behind, 1)).T // array.chunk_rows
-    return list(
-        IdRuns(np.stack([np.maximum(firsts, 0), lasts + 1], axis=1))
-        .within(chunks.start, chunks.stop)
-        .members()
-        .tolist()
-    )
+    touched = IdRuns(np.stack([np.maximum(firsts, 0), lasts + 1], axis=1))
+    return list(touched.within(chunks.start, chunks.stop).members().tolist())
 
 
 def zero_priorities(log: TaskLog, steps: IdRuns) -> None:
@@ -220,10 +217,10 @@ def _windows(
             continue
         window = np.frombuffer(os.pread(file.fileno(), _WINDOW_BYTES, offset), np.uint8)
         is_wanted = wanted.mask(offset, offset + _WINDOW_BYTES)
-        pages = true_runs(np.asarray(is_wanted.reshape(-1, _PAGE_BYTES).any(axis=1)), 0)
+        pages = true_runs(np.asarray(is_wanted.reshape(-1, PAGE_BYTES).any(axis=1)), 0)
         if not is_wanted.all():
             window = window * is_wanted[: len(window)]
-        yield offset, window, [(start * _PAGE_BYTES, stop * _PAGE_BYTES) for start, stop in pages]
+        yield offset, window, [(start * PAGE_BYTES, stop * PAGE_BYTES) for start, stop in pages]
 
 
 def _next_data(file: BinaryIO, offset: int) -> float:

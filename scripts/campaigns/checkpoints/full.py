@@ -7,8 +7,9 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 from campaigns.checkpoints import promises
 from campaigns.checkpoints.cases import kinds_and_calls
@@ -18,6 +19,7 @@ from campaigns.full import fill, mounted_small
 from campaigns.system import apart
 
 _MOST_ROOM_BYTES = 1 << 19  # A call needs about so much.
+_Round = TypeVar("_Round")
 
 
 def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
@@ -25,14 +27,27 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
     original = cache(lambda kind: make_original(directory, kind))
     for kind, call in itertools.islice(kinds_and_calls(rng), rounds):
         system, room_bytes = rng.choice(("tmpfs", "ext4")), rng.randrange(_MOST_ROOM_BYTES)
-        with mounted_small(directory, system) as place:
-            try:
-                has_happened = apart(_scenario, original(kind).copy_to(place / "world", call), room_bytes)
-            except Exception as error:
-                error.add_note(f"kind, call, file system, room: {kind}, {call}, {system}, {room_bytes}")
-                raise
-        tally.update({"rounds": 1, "in which the call happened": int(has_happened)})
+        copy_to = partial(original(kind).copy_to, call=call)
+        tally.update(play_round(directory, system, room_bytes, copy_to, _scenario, f"{kind}, {call}"))
     return tally
+
+
+def play_round(
+    directory: Path,
+    system: str,
+    room_bytes: int,
+    copy_to: Callable[[Path], _Round],
+    scenario: Callable[[_Round, int], bool],
+    case: str,
+) -> Counter[str]:
+    """Play the scenario on a copy in a small file system, and return what it adds to the tally."""
+    with mounted_small(directory, system) as place:
+        try:
+            has_happened = apart(scenario, copy_to(place / "world"), room_bytes)
+        except Exception as error:
+            error.add_note(f"{case}, on {system} with {room_bytes} bytes free")
+            raise
+    return Counter({"rounds": 1, "in which the call happened": int(has_happened)})
 
 
 def _scenario(round: Round, room_bytes: int) -> bool:

@@ -5,12 +5,10 @@ import random
 from collections import Counter
 from pathlib import Path
 
-from campaigns.checkpoints.full import full_after
+from campaigns.checkpoints.full import full_after, play_round
 from campaigns.editing import promises
 from campaigns.editing.cases import originals
 from campaigns.editing.history import Round
-from campaigns.full import mounted_small
-from campaigns.system import BrokenPromise, apart
 
 _MOST_ROOM_BYTES = 1 << 18  # A call needs about so much.
 
@@ -19,13 +17,8 @@ def run(directory: Path, rounds: int, rng: random.Random) -> Counter[str]:
     tally: Counter[str] = Counter()
     for original in itertools.islice(originals(directory, rng), rounds):
         system, room_bytes = rng.choice(("tmpfs", "ext4")), int(rng.random() ** 2 * _MOST_ROOM_BYTES)
-        with mounted_small(directory, system) as place:
-            try:
-                has_happened = apart(_scenario, original.copy_to(place / "world"), room_bytes)
-            except BrokenPromise as error:
-                error.add_note(f"{original.kind}, {original.call}, on {system} with {room_bytes} bytes free")
-                raise
-        tally.update({"rounds": 1, "in which the call happened": int(has_happened)})
+        case = f"{original.kind}, {original.call}"
+        tally.update(play_round(directory, system, room_bytes, original.copy_to, _scenario, case))
     return tally
 
 

@@ -12,6 +12,7 @@ from typing import Self
 
 import numpy as np
 
+from mmreplay._engine.durability.chunk_edits import PAGE_BYTES
 from mmreplay._fields.registry import KINDS
 from mmreplay._format.arrays import ArraySpec, chunk_numbers
 from mmreplay._format.documents import MALFORMED
@@ -23,8 +24,6 @@ from mmreplay._kernel import core
 from mmreplay._util.arrays import true_runs
 from mmreplay._util.id_runs import NO_RUNS, IdRuns
 from mmreplay.errors import Error
-
-PAGE_BYTES = 4096  # File systems give a file its space in blocks of this size.
 
 
 def erased_pages(layout: Layout | None, array: ArraySpec, chunk: int, erased: IdRuns) -> IdRuns:
